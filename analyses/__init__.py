@@ -1,0 +1,1 @@
+"""Studies. Run `python -m analyses` to list them."""

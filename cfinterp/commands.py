@@ -1,0 +1,27 @@
+"""What every command shares: a failure is one message and an exit status, not a traceback."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from cfinterp.errors import DivergenceError, InputError
+
+
+@contextlib.contextmanager
+def command(interrupted: str = "Interrupted.") -> Iterator[None]:
+    """Exit with 2 on bad input, 1 on a failure that the user can mend, and 130 on Ctrl-C."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
+            yield
+    except (InputError, DivergenceError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except (MemoryError, torch.OutOfMemoryError):
+        sys.exit("error: Out of memory. Use a smaller model, batch or sample.")
+    except KeyboardInterrupt:
+        print(f"\n{interrupted}", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,34 @@
+"""The errors that cfinterp raises on purpose, and the checks that most modules share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Input that cannot be used. The message names the cause and the remedy."""
+
+
+class DivergenceError(RuntimeError):
+    """Training stopped because the loss blew up. The last good checkpoint is kept."""
+
+
+def require(condition: object, message: str) -> None:
+    """Raise `InputError(message)` unless `condition` holds."""
+    if not condition:
+        raise InputError(message)
+
+
+def unknown(what: str, name: object, choices: Iterable[object], hint: str = "") -> InputError:
+    """The error for a name that is not among `choices`, with the nearest one suggested."""
+    names = [str(choice) for choice in choices]
+    close = difflib.get_close_matches(str(name), names, n=1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    listed = ", ".join(names) or "none"
+    return InputError(f"Unknown {what} {name!r}.{guess} Choices: {listed}. {hint}".strip())
+
+
+def require_choice(what: str, name: object, choices: Iterable[object], hint: str = "") -> None:
+    """Raise the `unknown` error unless `name` is among `choices`."""
+    listed = list(choices)
+    if name not in listed:
+        raise unknown(what, name, listed, hint)

@@ -1,0 +1,65 @@
+"""Reading users' text files, and writing files that are never seen half-written."""
+
+import codecs
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from cfinterp.errors import InputError, require
+
+
+def check_file(path: Path, max_bytes: int) -> None:
+    """Refuse a file that is missing, or too large, before any of it is read."""
+    require(path.is_file(), f"{path} is not a file. Check the path.")
+    size = path.stat().st_size
+    require(
+        size <= max_bytes,
+        f"{path} takes {size / 2**20:,.1f} MiB and the limit is {max_bytes / 2**20:,.0f} MiB. "
+        "Give a part of it.",
+    )
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """A file's text: UTF-8, or UTF-16 with a byte-order mark, with any line endings."""
+    check_file(path, max_bytes)
+    with path.open("rb") as file:
+        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    try:
+        return path.read_text("utf-16" if wide else "utf-8-sig")
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+
+
+def write_atomic(path: Path, content: str | bytes) -> None:
+    """Write `content` beside `path`, flush it to disk, and rename it into place."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Write strict JSON: an undefined figure becomes null."""
+    write_atomic(path, json.dumps(_plain(content), indent=2, ensure_ascii=False) + "\n")
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        return _plain(value._asdict())
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value

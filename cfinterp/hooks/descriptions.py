@@ -1,0 +1,103 @@
+"""Describing every head without a hypothesis. Memory: one mean pattern a head, plus one chunk."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int, Shaped
+from torch import Tensor
+
+from cfinterp.errors import require
+from cfinterp.hooks.collection import MAX_BYTES, observe
+from cfinterp.hooks.relations import uniform_attention
+from cfinterp.hooks.tables import head_table, interval_table
+from cfinterp.models import Model
+from cfinterp.models.lens import Lens
+from cfinterp.models.running import Prompts, as_batch, chunks, lens_of
+from cfinterp.stats import ratio_interval
+from cfinterp.tasks import Batch
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionSummary:
+    """What `describe_attention` returns. `chance` is always the value under uniform attention."""
+
+    heads: pd.DataFrame
+    """layer, head, measure, value, low, high, chance: `entropy` in bits, `distance` in tokens."""
+    roles: pd.DataFrame
+    """layer, head, query_role, key_role, attention, low, high, chance."""
+    mean_patterns: Float[Tensor, "layer head query key"]
+    """Each head's pattern, averaged over the prompts that have the query."""
+
+
+def describe_attention(
+    model: Model | Lens,
+    batch: Prompts,
+    roles: tuple[Sequence[str], Int[Tensor, "batch pos"]] | None = None,
+    *,
+    attention_mask: Shaped[Tensor, "..."] | None = None,
+    seed: int = 0,
+) -> AttentionSummary:
+    """Entropy, distance, attention between roles, and mean patterns.
+
+    `roles` is what `task.roles(batch)` returns: names, and each token's index among them. By
+    default the first token has one role and the rest another.
+    """
+    prompts, cfg = as_batch(model, batch, attention_mask), lens_of(model).cfg
+    require(
+        4 * cfg.n_layers * cfg.n_heads * prompts.length**2 <= MAX_BYTES,
+        f"Mean patterns of {prompts.length} tokens would take over 4 GiB. Shorten the prompts.",
+    )
+    names, ids = roles or (["first", "other"], (prompts.real_tokens.cumsum(1) > 1).long())
+    require(
+        ids.shape == prompts.real_tokens.shape and ids.min() >= 0 and ids.max() < len(names),
+        "roles must give every token of every prompt an index into the list of names.",
+    )
+    keys = [("pattern", layer) for layer in range(cfg.n_layers)]
+    total = torch.zeros(())
+    sums, chances = [], []
+    for chunk in chunks(model, prompts.replace(latents={"role": ids}), outputs=False):
+        seen = observe(model, chunk, keys, lambda _, p, c=chunk: _measure(c, len(names), p))
+        sums.append(torch.stack([measures for measures, _ in seen.values()], 1))
+        total = total + torch.stack([pattern for _, pattern in seen.values()])
+        chances.append(_measure(chunk, len(names), uniform_attention(model, chunk)[:, None])[0])
+
+    real = prompts.real_tokens.cpu()
+    by_role = (F.one_hot(ids.cpu(), len(names)) * real[..., None]).sum(1)
+    counts = torch.cat(
+        [real.sum(1, True).expand(-1, 2), by_role.repeat_interleave(len(names), 1)], 1
+    )
+    intervals = ratio_interval(torch.cat(sums), counts[:, None, None], seed)
+    chance = torch.cat(chances)[:, 0].sum(0) / counts.sum(0)
+    heads = [
+        head_table(intervals[..., i], "value").assign(measure=name, chance=chance[i].item())
+        for i, name in enumerate(("entropy", "distance"))
+    ]
+    axes = {"layer": range(cfg.n_layers), "head": range(cfg.n_heads)}
+    between = interval_table(
+        intervals[..., 2:], "attention", **axes, query_role=names, key_role=names
+    )
+    return AttentionSummary(
+        pd.concat(heads, ignore_index=True)[
+            ["layer", "head", "measure", "value", "low", "high", "chance"]
+        ],
+        between.assign(chance=chance[2:].repeat(cfg.n_layers * cfg.n_heads).numpy()),
+        total / real.sum(0)[:, None],
+    )
+
+
+def _measure(
+    chunk: Batch, n_roles: int, pattern: Float[Tensor, "batch head query key"]
+) -> tuple[Float[Tensor, "batch head measure"], Float[Tensor, "head query key"]]:
+    """Sums over each prompt's queries (entropy, distance, role pairs), and over the prompts."""
+    pattern = pattern.float().where(chunk.real_tokens[:, None, :, None], 0)
+    place = torch.arange(chunk.length, device=pattern.device)
+    entropy = torch.special.entr(pattern).sum((2, 3)) / math.log(2)
+    distance = (pattern * (place[:, None] - place).abs()).sum((2, 3))
+    member = F.one_hot(chunk.latents["role"], n_roles).float()[:, None]
+    between = (member.mT @ pattern @ member).flatten(2)
+    measures = torch.cat([entropy[..., None], distance[..., None], between], -1)
+    return measures.cpu(), pattern.sum(0).cpu()

@@ -1,0 +1,156 @@
+"""Probes trained by minibatch Adam, many at once, each restored to its own best epoch.
+
+Every setting, site and labelling sees the same minibatches, so comparisons are paired. The
+settings are laid side by side along the labelling axis, whose entries are then called members.
+"""
+
+import itertools
+import math
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from cfinterp.devices import seeded
+from cfinterp.errors import InputError, require
+from cfinterp.options import at_least
+from cfinterp.probes.base import Params, Probe, Problem, row_losses
+
+VALIDATION_ROWS = 2048
+
+
+class Team:
+    """Several settings as one set of parameters. Those whose names start with _ are not trained."""
+
+    params: Params
+
+    def forward(
+        self, x: Float[Tensor, "site rows dim"], noise: torch.Generator | None
+    ) -> Float[Tensor, "site member output rows"]:
+        """Every member's outputs; in training mode if given a generator for dropout."""
+        raise NotImplementedError
+
+    def regularise(self) -> None:
+        """Add any penalty's gradient to the parameters' own."""
+
+    def separate(self, params: Params) -> list[Params]:
+        """Each setting's own parameters."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class DescentProbe(Probe):
+    """Options of every probe that is trained by Adam."""
+
+    _: KW_ONLY
+    epochs: int = 25
+    """Passes over the training rows."""
+    batch_size: int = 256
+    """Rows in a step."""
+    lr: float = 0.003
+    """The learning rate."""
+    weight_decay: float = 0.0
+    """AdamW's decay."""
+    cuts: tuple[float, ...] = ()
+    """Shares of training at which the rate falls tenfold."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(self, 1, "epochs", "batch_size")
+        at_least(self, 0, "lr", "weight_decay")
+        dropout = getattr(self, "dropout", 0)
+        require(0 <= dropout < 1, f"dropout must be at least 0 and below 1, not {dropout}.")
+
+    @property
+    def structure(self) -> Hashable:
+        """Settings with the same structure and schedule train as one team."""
+        return None
+
+    @classmethod
+    @abstractmethod
+    def team(cls, settings: Sequence[Any], problem: Problem) -> Team:
+        """The untrained team of these settings."""
+
+    @classmethod
+    def fit_all(cls, settings: Sequence[Any], problem: Problem) -> list[Params]:
+        require(
+            problem.x_val.shape[1], f"A {cls.name} probe needs validation rows to pick its epoch."
+        )
+        alike = defaultdict(list)
+        for index, probe in enumerate(settings):
+            schedule = (probe.epochs, probe.batch_size, probe.lr, probe.weight_decay, probe.cuts)
+            alike[probe.structure, schedule].append(index)
+        fitted: dict[int, Params] = {}
+        for indices in alike.values():
+            team = cls.team([settings[index] for index in indices], problem)
+            with torch.enable_grad():
+                best = _descend(team, settings[indices[0]], problem, len(indices))
+            fitted |= dict(zip(indices, team.separate(best), strict=True))
+        return [fitted[index] for index in range(len(settings))]
+
+
+def _descend(team: Team, schedule: DescentProbe, problem: Problem, count: int) -> Params:
+    x, device = problem.x, problem.x.device
+    order, noise = seeded("batches", problem.seed), seeded("dropout", problem.seed, device=device)
+    trained = [p.requires_grad_() for name, p in team.params.items() if not name.startswith("_")]
+    optimizer = torch.optim.AdamW(
+        trained, schedule.lr, weight_decay=schedule.weight_decay, fused=True
+    )
+    batches = math.ceil(x.shape[1] / schedule.batch_size)
+    steps = itertools.count()
+
+    def losses(
+        rows: Tensor, y: Tensor, noise: torch.Generator | None
+    ) -> Float[Tensor, "site member rows"]:
+        return row_losses(team.forward(rows, noise).unflatten(1, (count, -1)), y).flatten(1, 2)
+
+    best = {name: tensor.detach().clone() for name, tensor in team.params.items()}
+    least = x.new_full((len(x), count * len(problem.y)), torch.inf)
+    for _ in range(schedule.epochs):
+        for rows in torch.randperm(x.shape[1], generator=order).to(device).tensor_split(batches):
+            done = next(steps) / (batches * schedule.epochs)
+            optimizer.param_groups[0]["lr"] = schedule.lr / 10 ** sum(
+                done >= cut for cut in schedule.cuts
+            )
+            losses(x[:, rows], problem.y[..., rows], noise).mean(-1).sum().backward()
+            with torch.no_grad():
+                team.regularise()
+            optimizer.step()
+            optimizer.zero_grad()
+        with torch.no_grad():
+            parts = zip(
+                problem.x_val.split(VALIDATION_ROWS, 1),
+                problem.y_val.split(VALIDATION_ROWS, -1),
+                strict=True,
+            )
+            loss = torch.stack([losses(*part, None).sum(-1) for part in parts]).sum(0)
+            better = (loss < least) | ~problem.validated.repeat(count)
+            least = loss.where(better, least)
+            for name, tensor in team.params.items():
+                best[name] = tensor.where(
+                    better.view(*better.shape, *[1] * (tensor.ndim - 2)), best[name]
+                )
+    if not least.isfinite().all():
+        raise InputError(
+            f"A {schedule.name} probe diverged. Lower its lr, or rescale the features."
+        )
+    return best
+
+
+def dropout_masks(
+    rates: Float[Tensor, " member"], noise: torch.Generator, *shape: int
+) -> Float[Tensor, "member ..."]:
+    """A scaled mask for each rate, all cut from one draw, since drawing is the costly part."""
+    draw = torch.rand(shape, generator=noise, device=rates.device)
+    rates = rates.view(-1, *[1] * len(shape))
+    return (draw - rates).ceil_().clamp_min_(0).div_(1 - rates)
+
+
+def initial(generator: torch.Generator, fan_in: int, *shape: int) -> Float[Tensor, "..."]:
+    """Weights as `nn.Linear` starts them."""
+    return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(fan_in)

@@ -1,0 +1,54 @@
+"""Probes and metrics by name. A name in a file only ever selects what is registered here."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from cfinterp.errors import InputError, require, require_choice
+from cfinterp.probes.base import Probe
+from cfinterp.probes.logistic import Logistic
+from cfinterp.probes.metrics import R2, Accuracy, CrossEntropy, Metric
+from cfinterp.probes.mlp import MLP
+from cfinterp.probes.nuclear import Nuclear
+from cfinterp.probes.ridge import Ridge
+
+PROBES: dict[str, type[Probe]] = {cls.name: cls for cls in (Ridge, Logistic, Nuclear, MLP)}
+METRICS: dict[str, type[Metric]] = {cls.name: cls for cls in (Accuracy, CrossEntropy, R2)}
+COMPARISONS = ("selectivity", "description_length", "hypervolume")
+"""Metrics of several probes: a probe and its control, a series of fits, a grid of settings."""
+HINT = "For your own, register its class first or pass --plugin FILE."
+
+T = TypeVar("T", bound=type)
+
+
+def register(cls: T) -> T:
+    """Class decorator: make a probe or a metric known under its `name`."""
+    require(issubclass(cls, Probe | Metric), "Register a subclass of ModuleProbe or Metric.")
+    name = getattr(cls, "name", None)
+    if not isinstance(name, str):
+        raise InputError(f'Give {cls.__name__} a class attribute `name = "..."`.')
+    known: dict[str, Any] = PROBES if issubclass(cls, Probe) else METRICS
+    require(
+        name not in COMPARISONS and known.get(name, cls).__qualname__ == cls.__qualname__,
+        f"The name {name!r} is taken; choose another.",
+    )
+    known[name] = cls
+    return cls
+
+
+def resolve_probes(probe: str | Probe | Sequence[str | Probe]) -> list[Probe]:
+    """Settings, with each name replaced by that probe's default grid."""
+    settings: list[Probe] = []
+    for item in probe if isinstance(probe, list | tuple) else [probe]:
+        if not isinstance(item, Probe):
+            require_choice("probe", item, PROBES, HINT)
+        settings += [item] if isinstance(item, Probe) else PROBES[item].grid()
+    require(settings, "Give at least one probe.")
+    return settings
+
+
+def resolve_metric(metric: str | Metric) -> Metric | str:
+    """The metric itself, or the name of a comparison."""
+    if isinstance(metric, Metric):
+        return metric
+    require_choice("metric", metric, [*METRICS, *COMPARISONS], HINT)
+    return metric if metric in COMPARISONS else METRICS[metric]()

@@ -1,0 +1,58 @@
+"""Tasks by name. A run folder stores the name, never code or an import path."""
+
+import hashlib
+import importlib.util
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cfinterp.errors import InputError, require, require_choice
+from cfinterp.options import build
+from cfinterp.tasks.base import Task
+
+ENTRY_POINT_GROUP = "cfinterp.tasks"
+
+T = TypeVar("T", bound=type[Task])
+_TASKS: dict[str, type[Task]] = {}
+
+
+def register(cls: T) -> T:
+    """Class decorator: make a task known under its `name`."""
+    name = getattr(cls, "name", None)
+    require(isinstance(name, str), f'Give {cls.__name__} a class attribute `name = "..."`.')
+    known = _TASKS.get(cls.name, cls)
+    require(
+        known.__qualname__ == cls.__qualname__,  # a notebook cell may run twice
+        f"The task name {name!r} is taken by {known.__qualname__}; choose another.",
+    )
+    _TASKS[cls.name] = cls
+    return cls
+
+
+def make(name: str, /, **options: Any) -> Task:
+    """The task registered under `name`, here or by an installed package's entry point."""
+    installed = entry_points(group=ENTRY_POINT_GROUP) if name not in _TASKS else None
+    if installed is not None:
+        for entry in installed.select(name=name):
+            register(entry.load())
+        hint = "For a task of your own, import its file first or pass --plugin FILE."
+        require_choice("task", name, sorted({*_TASKS, *installed.names}), hint)
+    return build(_TASKS[name], options, f"option of the {name} task")
+
+
+def load_plugin(path: str | Path) -> None:
+    """Run a user's Python file once, so that whatever it registers is known."""
+    file = Path(path).expanduser().resolve()
+    name = f"cfinterp_plugin_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+    if name in sys.modules:
+        return
+    spec = importlib.util.spec_from_file_location(name, file)
+    if not file.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"The plugin {path} is not a Python file. Give the path of a .py file.")
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        del sys.modules[name]
+        raise InputError(f"The plugin {path} failed: {type(error).__name__}: {error}") from error

@@ -1,0 +1,44 @@
+"""The error of predictions: squared error for real targets, cross-entropy in nats for classes."""
+
+import torch.nn.functional as F
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+from cfinterp.errors import InputError
+from cfinterp.stats import Estimate, estimate, ratio_interval
+from cfinterp.tasks.batch import Batch
+
+
+def read_errors(
+    predictions: Float[Tensor, "batch *reads output"], batch: Batch
+) -> Float[Tensor, "batch *reads"]:
+    """The error at each of the batch's `read_at`, averaged over channels."""
+    if batch.targets is None:
+        raise InputError(
+            "These prompts have no targets, so they have no error. Use `task.sample`, "
+            "set them with `batch.replace(targets=...)`, or pass a metric of your own."
+        )
+    targets = batch.targets.to(predictions.device)
+    if targets.is_floating_point():
+        return (predictions - targets).square().mean(-1)
+    flat = F.cross_entropy(predictions.flatten(0, -2).float(), targets.flatten(), reduction="none")
+    return flat.view(targets.shape)
+
+
+def sum_over_reads(values: Shaped[Tensor, "batch *reads"], batch: Batch) -> Float[Tensor, " batch"]:
+    """Each prompt's weighted sum, with whatever stands at padding left out."""
+    weights = batch.read_weights.to(values.device)
+    return (values * weights).where(weights > 0, 0).reshape(len(batch), -1).sum(1)
+
+
+def mean_over_reads(values: Shaped[Tensor, "batch *reads"], batch: Batch, seed: int = 0) -> Estimate:
+    """The weighted mean over all reads, with an interval over prompts."""
+    return estimate(ratio_interval(sum_over_reads(values, batch), batch.total_weights, seed))
+
+
+def sequence_errors(
+    predictions: Float[Tensor, "batch *reads output"], batch: Batch
+) -> Float[Tensor, " batch"]:
+    """Each prompt's mean error over its reads; 0 for a prompt that has none."""
+    totals = sum_over_reads(read_errors(predictions, batch), batch)
+    return totals / batch.total_weights.to(totals.device).clamp_min(1e-30)

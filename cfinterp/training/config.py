@@ -1,0 +1,121 @@
+"""Everything that decides a run's weights."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from cfinterp import tasks
+from cfinterp.errors import InputError, require, unknown
+from cfinterp.models import ModelConfig
+from cfinterp.options import at_least, build, check_types, field_names
+
+
+@dataclass(frozen=True)
+class Config:
+    """A task, a model and a way to train it."""
+
+    task: tasks.Task
+    """The task, with its options."""
+    model: ModelConfig = field(default_factory=ModelConfig)
+    """The architecture."""
+    seed: int = 0
+    """Seeds the first weights and the data of every step."""
+    steps: int = 2000
+    """Optimiser steps."""
+    batch_size: int = 16
+    """Sequences in a step."""
+    optimizer: Literal["muon", "adam"] = "muon"
+    """muon puts Muon on the blocks' matrices and Adam on the rest; adam puts Adam on all."""
+    lr: float = 0.003
+    """Adam's peak learning rate."""
+    muon_lr: float = 0.005
+    """Muon's peak learning rate."""
+    beta2: float = 0.98
+    """Adam's second-moment decay."""
+    weight_decay: float = 0.1
+    """Decoupled weight decay on the blocks' matrices."""
+    warmup: int = 50
+    """Steps over which the learning rates rise."""
+    decay: float = 0.9
+    """The final share of training over which they fall linearly to zero."""
+    clip: float | None = 1.0
+    """The largest gradient norm."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The blocks' products; auto is bfloat16 on a CUDA device that has it, else float32."""
+    log_every: int = 200
+    """Steps between evaluating, logging and saving the state that a resume starts from."""
+    checkpoints: int = 16
+    """Log-spaced checkpoints to keep, beside the untrained one."""
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        at_least(self, 1, "steps", "batch_size", "log_every", "checkpoints")
+        at_least(self, 0, "seed", "lr", "muon_lr", "beta2", "weight_decay", "warmup", "decay")
+        require(self.decay <= 1, f"decay is a share of training, 0 to 1, not {self.decay}.")
+        require(self.beta2 < 1, f"beta2 must be below 1, not {self.beta2}.")
+        require(self.clip is None or self.clip > 0, "clip must be positive, or None for no limit.")
+        self.task.check_request(self.batch_size, None)
+
+    def override(self, **changes: Any) -> "Config":
+        """A copy with fields changed: `steps=10`, `n_layers=2`, or `**{"model.n_layers": 2}`.
+
+        A bare name is looked for in the config, then the model, then the task.
+        """
+        owners = {"": self, "model": changes.pop("model", self.model)}
+        owners["task"] = changes.pop("task", self.task)
+        groups: dict[str, dict[str, Any]] = {owner: {} for owner in owners}
+        for owner in ("model", "task"):
+            if isinstance(owners[owner], Mapping):
+                changes |= {f"{owner}.{key}": value for key, value in owners[owner].items()}
+                owners[owner] = getattr(self, owner)
+            kind = tasks.Task if owner == "task" else ModelConfig
+            require(
+                isinstance(owners[owner], kind), f"{owner} must be a {kind.__name__} or a dict."
+            )
+        known = {
+            f"{owner}.{name}".lstrip("."): (owner, name)
+            for owner, options in owners.items()
+            for name in field_names(options)
+        }
+        bare = {name: (owner, name) for owner, name in reversed(known.values())}
+        for key, value in changes.items():
+            if key not in known and key not in bare:
+                raise unknown("field", key, known)
+            owner, name = known.get(key) or bare[key]
+            groups[owner][name] = value
+        parts = {key: dataclasses.replace(owners[key], **groups[key]) for key in ("model", "task")}
+        return dataclasses.replace(self, **parts, **groups[""])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, as `config.json` holds it."""
+        plain = dataclasses.asdict(self)
+        return plain | {"task": {"name": self.task.name, **plain["task"]}}
+
+    @classmethod
+    def from_dict(cls, plain: Mapping[str, Any]) -> "Config":
+        """The inverse of `to_dict`. Fields left out take their defaults."""
+        task, model = plain.get("task"), plain.get("model", {})
+        if not isinstance(task, Mapping) or not isinstance(task.get("name"), str):
+            raise InputError('A config needs a task, such as "task": {"name": "regression"}.')
+        require(isinstance(model, Mapping), '"model" must be an object of options.')
+        options = {key: value for key, value in task.items() if key != "name"}
+        parts = {
+            "task": tasks.make(task["name"], **options),
+            "model": build(ModelConfig, model, "model option"),
+        }
+        return build(cls, {**plain, **parts}, "field")
+
+    def differences(self, other: "Config") -> list[str]:
+        """A phrase for each field in which `other` differs."""
+        ours, theirs = _flat(self.to_dict()), _flat(other.to_dict())
+        return [
+            f"{key} is {value!r}, not {theirs.get(key)!r}"
+            for key, value in ours.items()
+            if theirs.get(key) != value
+        ]
+
+
+def _flat(plain: dict[str, Any]) -> dict[str, Any]:
+    nested = {f"{part}.{k}": v for part in ("task", "model") for k, v in plain.pop(part).items()}
+    return nested | plain

@@ -1,0 +1,80 @@
+"""Named configs. docs/training.md says what each costs and reaches."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cfinterp.errors import unknown
+from cfinterp.models import ModelConfig
+from cfinterp.tasks import GridWorld, Regression, Repeat
+from cfinterp.tasks.gridworld import BASELINES
+from cfinterp.training.config import Config
+from cfinterp.training.folder import RunFolder, read_config
+
+_SMALL = ModelConfig(gated_mlp=True, mlp_ratio=1.5)
+_REGRESSION = replace(_SMALL, embedding_init="sinusoidal")
+_PAPER = ModelConfig(n_layers=12, n_heads=8, d_model=256, mlp_ratio=4.0, read_in="shared")
+_PAPER_LOOP: dict[str, Any] = {
+    "batch_size": 64,
+    "optimizer": "adam",
+    "lr": 1e-4,
+    "beta2": 0.999,
+    "weight_decay": 0.0,
+    "warmup": 0,
+    "decay": 0.0,
+    "clip": None,
+    "log_every": 1000,
+}
+_GRIDWORLD = Config(
+    GridWorld(), replace(_SMALL, positions="rotary"), steps=8000, batch_size=12, log_every=500
+)
+
+PRESETS = {
+    "regression-quick": Config(Regression(long_bias=1.0), _REGRESSION, steps=4000, muon_lr=0.007),
+    "regression": Config(
+        Regression(n_max=50, groups=8, long_bias=1.0),
+        _REGRESSION,
+        steps=12_000,
+        batch_size=12,
+        log_every=500,
+    ),
+    "regression-paper": Config(
+        Regression(
+            dim=5,
+            n_max=50,
+            index_token="scalar",
+            rescale=False,
+            groups=1,
+            group_size=1,
+            paired_weight=0.0,
+            weight_by_n=False,
+            curriculum=False,
+        ),
+        _PAPER,
+        steps=200_000,
+        **_PAPER_LOOP,
+    ),
+    "repeat": Config(
+        Repeat(), ModelConfig("attn_only", n_layers=2), steps=2000, batch_size=32, weight_decay=0.5
+    ),
+    "gridworld-quick": _GRIDWORLD.override(steps=3000),
+    "gridworld": _GRIDWORLD,
+    "gridworld-cycle": _GRIDWORLD.override(dynamics=BASELINES["cycle"]),
+    "gridworld-synthesis": Config(
+        GridWorld("synthesis", side=3), _SMALL, steps=60_000, batch_size=32, log_every=1000
+    ),
+}
+
+
+def resolve_config(config: Config | str | Path) -> Config:
+    """A config from itself, a preset's name, a JSON file or a run folder."""
+    if isinstance(config, Config):
+        return config
+    if isinstance(config, str) and config in PRESETS:
+        return PRESETS[config]
+    path = Path(config).expanduser()
+    if path.is_file():
+        return read_config(path)
+    if path.is_dir():
+        return RunFolder(path).config()
+    raise unknown("preset", str(config), PRESETS, "Or give a config file or a run folder.")

@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+from cfinterp import InputError, tasks
+from cfinterp.tasks import registry
+
+NAMES = ["regression", "repeat", "gridworld"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_seed_decides_the_sample(name):
+    task = tasks.make(name)
+    assert torch.equal(task.sample(4, seed=3).inputs, task.sample(4, seed=3).inputs)
+    assert not torch.equal(task.sample(4, seed=3).inputs, task.sample(4, seed=4).inputs)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_slices_keep_everything_in_step(name):
+    task = tasks.make(name)
+    batch = task.sample(5)
+    part = batch[[3, 1]]
+    assert part.labels == [batch.labels[3], batch.labels[1]]
+    assert all(
+        torch.equal(part.latents[key], value[[3, 1]]) for key, value in batch.latents.items()
+    )
+    names, roles = task.roles(batch)
+    assert roles.shape == batch.real_tokens.shape and roles.max() < len(names)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("regresion", {}, "Did you mean 'regression'.*repeat"),
+        ("regression", {"nmax": 3}, "Did you mean 'n_max'"),
+        ("regression", {"n_max": "3"}, "n_max must be of type int"),
+        ("regression", {"n_max": 0}, "at least 1"),
+        ("regression", {"prior": "flat"}, "uniform, normal"),
+        ("regression", {"group_size": 1}, "paired_weight to 0"),
+        ("repeat", {"n_max": 30}, "hold both copies"),
+    ],
+)
+def test_bad_options(name, options, message):
+    with pytest.raises(InputError, match=message):
+        tasks.make(name, **options)
+
+
+def test_a_huge_sample_is_refused_before_it_is_made():
+    with pytest.raises(InputError, match="prompts at a time"):
+        tasks.Regression().sample(10**12)
+
+
+def test_a_task_arrives_by_entry_point(tmp_path, monkeypatch):
+    (tmp_path / "lab.py").write_text(
+        "from cfinterp.tasks import Repeat\nclass Echo(Repeat):\n    name = 'echo'\n"
+    )
+    (info := tmp_path / "lab-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: lab\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[cfinterp.tasks]\necho = lab:Echo\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(registry, "_TASKS", dict(registry._TASKS))
+    assert type(tasks.make("echo", n_max=5)).__name__ == "Echo"
+
+
+def test_a_failing_plugin_is_named(tmp_path):
+    (tmp_path / "broken.py").write_text("1 / 0")
+    with pytest.raises(InputError, match=r"broken\.py failed: ZeroDivisionError"):
+        tasks.load_plugin(tmp_path / "broken.py")
