@@ -72,6 +72,7 @@ def check_layers(lens: Lens, layers: Iterable[Any] | None) -> list[int]:
 def check_heads(lens: Lens, heads: Iterable[Any] | None) -> list[Head]:
     """`heads` as distinct (layer, head) pairs; None is every head."""
     layers, count = lens.cfg.n_layers, lens.cfg.n_heads
+    require(count or heads in ((), []), "A recurrent model has no heads. Probe its resid_post.")
     if heads is None:
         return [(layer, head) for layer in range(layers) for head in range(count)]
     try:

@@ -9,10 +9,10 @@ from cfinterp.options import at_least, check_types
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Pre-norm GPT-2 blocks, whole or with one half removed."""
+    """Pre-norm GPT-2 blocks, whole or with one half removed; or a recurrent baseline."""
 
-    kind: Literal["full", "attn_only", "mlp_only"] = "full"
-    """attn_only has no MLPs; in mlp_only the attention output is zero and is not trained."""
+    kind: Literal["full", "attn_only", "mlp_only", "lstm", "gru", "elman"] = "full"
+    """attn_only has no MLPs; mlp_only's attention is zero; the last three have no heads or MLPs."""
     n_layers: int = 4
     """The number of blocks."""
     n_heads: int = 4
@@ -42,6 +42,15 @@ class ModelConfig:
             self.positions == "learned" or self.head_width % 2 == 0,
             f"Rotary positions need an even head width, not {self.head_width}; set d_head.",
         )
+        require(
+            self.positions == "learned" or not self.recurrent,
+            f"Rotary positions need attention, which a {self.kind} lacks; use learned positions.",
+        )
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether this is an LSTM, GRU or Elman network."""
+        return self.kind in ("lstm", "gru", "elman")
 
     @property
     def head_width(self) -> int:

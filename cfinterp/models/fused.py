@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cfinterp.errors import require
 from cfinterp.models.config import ModelConfig
-from cfinterp.models.read_in import ReadIn, gaussian, position_ids
+from cfinterp.models.read_in import ReadIn, exact_product, gaussian, position_ids
 from cfinterp.tasks import Batch, Spec
 
 ROTARY_BASE = 10_000
@@ -113,7 +113,7 @@ class FusedTransformer(nn.Module):
             for block in early:
                 x = block(x, visible, angles)
             x = final(x, last[:, None], angles, keep)
-        outputs = self.read_out(self.ln_final(x)) * self.spec.output_scale
+        outputs = exact_product(self.ln_final(x), self.read_out.weight.T) * self.spec.output_scale
         return outputs.view(*batch.read_at.shape, -1)
 
 

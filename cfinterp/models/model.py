@@ -15,6 +15,7 @@ from cfinterp.models.config import ModelConfig
 from cfinterp.models.fused import FusedTransformer
 from cfinterp.models.lens import Lens, attached, build_lens
 from cfinterp.models.read_in import token_ids
+from cfinterp.models.recurrent import FusedRecurrent
 from cfinterp.tasks import Batch, Spec
 
 
@@ -24,12 +25,22 @@ class Model(nn.Module):
     def __init__(self, config: ModelConfig, spec: Spec, seed: int = 0) -> None:
         super().__init__()
         self.config, self.spec = config, spec
-        self.fused = FusedTransformer(config, spec, seeded("weights", seed))
+        kind = FusedRecurrent if config.recurrent else FusedTransformer
+        self.fused: FusedRecurrent | FusedTransformer = kind(config, spec, seeded("weights", seed))
 
     @cached_property
     def lens(self) -> Lens:
         """A `HookedTransformer` on TransformerLens 3.x, a `TransformerBridge` on 4.x."""
+        if isinstance(self.fused, FusedRecurrent):
+            from cfinterp.models.recurrent_lens import HookedRecurrent  # imports TransformerLens
+
+            return HookedRecurrent(self.fused)
         return build_lens(self.fused)
+
+    @property
+    def n_parameters(self) -> int:
+        """The number of trained weights."""
+        return sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
 
     @property
     def device(self) -> torch.device:

@@ -19,6 +19,13 @@ def gaussian(generator: torch.Generator, std: float, *shape: int) -> nn.Paramete
     return nn.Parameter(std * torch.randn(shape, generator=generator))
 
 
+def exact_product(
+    x: Float[Tensor, "*batch d_in"], weight: Float[Tensor, "d_in d_out"]
+) -> Float[Tensor, "*batch d_out"]:
+    """A product that TF32 cannot round: on CUDA it is taken in float64."""
+    return (x.double() @ weight.double()).to(x.dtype) if x.is_cuda else x @ weight
+
+
 class ReadIn(nn.Module):
     """Turns a batch into the two terms whose sum enters the first block."""
 
@@ -76,7 +83,7 @@ class ReadIn(nn.Module):
             slotted = self.inverse_scales[ids][..., None] * batch.inputs[..., None, :]
             if self.shared:
                 ids = ids * (ids >= len(self.spec.scales))
-            values = slotted.flatten(-2).to(self.values.dtype) @ self.values
+            values = exact_product(slotted.flatten(-2).to(self.values.dtype), self.values)
             embedded = F.embedding(ids, self.tokens) + values
         if self.segments is not None and batch.segment_ids is not None:
             embedded = embedded + F.embedding(batch.segment_ids, self.segments).sum(2)

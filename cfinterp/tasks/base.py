@@ -78,6 +78,8 @@ class Task(ABC):
     name: ClassVar[str]
     variables: ClassVar[tuple[str, ...]] = ()
     """What `pairs` can change, the most telling first."""
+    steps_per_draw: ClassVar[int] = 1
+    """Training steps whose data one `training_batch` makes, where a call has a high fixed cost."""
     device: ClassVar[torch.device] = torch.device("cpu")
 
     def __post_init__(self) -> None:

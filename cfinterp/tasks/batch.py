@@ -48,6 +48,8 @@ class Batch:
     """Selects further learned vectors, which are added to each token's own."""
     visible: Bool[Tensor, "batch pos pos"] | None = None
     """For packed training batches, the keys that each query sees in place of the causal mask."""
+    packing: tuple[int, int] | None = None
+    """For recurrent models, a packed batch's tokens of shared context, and of each query after it."""
     relations: tuple[Relation, ...] = ()
     """The task's own attention relations, scored by `hooks.head_scores`."""
     describe: Callable[[Any], list[list[str]]] | None = None

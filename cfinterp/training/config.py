@@ -41,8 +41,14 @@ class Config:
     """The final share of training over which they fall linearly to zero."""
     clip: float | None = 1.0
     """The largest gradient norm."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "tf32", "bfloat16"] = "auto"
     """The blocks' products; auto is bfloat16 on a CUDA device that has it, else float32."""
+    compile: Literal["auto", "on", "off"] = "auto"
+    """Use torch.compile. auto does so for a transformer on CUDA, if the run has 1,000 steps or more."""
+    cuda_graphs: bool = True
+    """Replay the compiled pass as CUDA graphs."""
+    fused_optimizer: bool = True
+    """Update all of Adam's weights in one kernel."""
     log_every: int = 200
     """Steps between evaluating, logging and saving the state that a resume starts from."""
     checkpoints: int = 16
@@ -55,6 +61,10 @@ class Config:
         require(self.decay <= 1, f"decay is a share of training, 0 to 1, not {self.decay}.")
         require(self.beta2 < 1, f"beta2 must be below 1, not {self.beta2}.")
         require(self.clip is None or self.clip > 0, "clip must be positive, or None for no limit.")
+        require(
+            self.compile != "on" or not self.model.recurrent,
+            "torch.compile does not trace recurrent layers; set compile to auto or off.",
+        )
         self.task.check_request(self.batch_size, None)
 
     def override(self, **changes: Any) -> "Config":

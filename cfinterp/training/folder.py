@@ -98,6 +98,11 @@ class RunFolder:
         files = (self.path / CHECKPOINTS).glob("*.safetensors")
         return sorted(int(file.stem) for file in files if file.stem.isdecimal())
 
+    @property
+    def step(self) -> int:
+        """The step of the latest weights; 0 if there are none yet."""
+        return self.weights()[1] if (self.path / WEIGHTS).exists() else 0
+
     def weights(self, step: int | None = None) -> tuple[dict[str, Tensor], int]:
         """The latest weights or a checkpoint's, and their step."""
         if step in self.checkpoints:

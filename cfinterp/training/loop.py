@@ -1,5 +1,6 @@
 """Training into a run folder: progress, checkpoints, resuming, and stopping on divergence."""
 
+import contextlib
 import math
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from cfinterp.devices import Device, resolve_device
 from cfinterp.errors import DivergenceError, InputError, require
 from cfinterp.training.config import Config
+from cfinterp.training.distributed import joined
 from cfinterp.training.folder import CHECKPOINTS, LOG, STATE, WEIGHTS, RunFolder
 from cfinterp.training.presets import resolve_config
 from cfinterp.training.run import Run, load
@@ -39,25 +41,21 @@ def train(
     """
     config = resolve_config(config).override(**overrides)
     require(not (resume and overwrite), "Choose one of resume and overwrite, not both.")
-    trainer = Trainer(config, resolve_device(device))
     folder = RunFolder(Path(out).expanduser().absolute())
-    _check_destination(folder, config, resume, overwrite)
-    with folder.locked():
-        log: list[dict[str, Any]] = []
-        if resume and (folder.path / STATE).exists():
-            log = _restore(trainer, folder)
-        elif resume and (folder.path / WEIGHTS).exists() and (step := folder.weights()[1]) > 0:
-            require(
-                step == config.steps,
-                f"{folder.path} has lost its {STATE}, so it cannot resume. Use --overwrite.",
-            )
-            trainer.done = step
-        else:
-            folder.start(config)
-        if trainer.done < config.steps:
-            with torch.enable_grad():
-                _run(trainer, folder, log, progress)
-    return load(folder.path, device=trainer.device)
+    with joined(resolve_device(device)) as team:
+        trainer = Trainer(config, team)
+        _check_destination(folder, config, resume, overwrite)
+        team.wait()
+        with folder.locked() if team.leads else contextlib.nullcontext():
+            log = _pick_up(trainer, folder) if resume else None
+            team.wait()
+            if log is None and team.leads:
+                folder.start(config)
+            if trainer.done < config.steps:
+                with torch.enable_grad():
+                    _run(trainer, folder, log or [], progress and team.leads)
+        team.wait()
+    return load(folder.path, device=team.device)
 
 
 def checkpoint_steps(config: Config) -> set[int]:
@@ -86,7 +84,15 @@ def _check_destination(folder: RunFolder, config: Config, resume: bool, overwrit
         )
 
 
-def _restore(trainer: Trainer, folder: RunFolder) -> list[dict[str, Any]]:
+def _pick_up(trainer: Trainer, folder: RunFolder) -> list[dict[str, Any]] | None:
+    """Restore the trainer and return the log so far, or None if there is nothing to go on with."""
+    if not (folder.path / STATE).exists():
+        trainer.done = folder.step
+        require(
+            trainer.done in (0, trainer.config.steps),
+            f"{folder.path} has lost its {STATE}, so it cannot resume. Use --overwrite.",
+        )
+        return [] if trainer.done else None
     state, done = folder.read(STATE)
     try:
         trainer.restore(state, done)
@@ -109,6 +115,8 @@ def _run(trainer: Trainer, folder: RunFolder, log: list[dict[str, Any]], show: b
         figures, step = trainer.evaluate(), trainer.done
         seconds = round(time.perf_counter() - started, 2)
         log.append({"step": step, "seconds": seconds, "loss": loss, **figures})
+        if not trainer.team.leads:
+            return ""
         if step in kept:
             folder.write(f"{CHECKPOINTS}/{step}.safetensors", trainer.net.state_dict(), step)
         folder.write_log(log)
@@ -126,16 +134,14 @@ def _run(trainer: Trainer, folder: RunFolder, log: list[dict[str, Any]], show: b
             log.clear()
             with torch.no_grad():
                 batch = trainer.batch()
-                bar.update(
-                    row,
-                    description=record(trainer.task.loss(trainer.net(batch), batch, 0.0).item()),
-                )
+                untrained = trainer.task.loss(trainer.net(batch), batch, 0.0).item()
+            bar.update(row, description=record(untrained))
         losses, saved = [], trainer.done
         while trainer.done < config.steps:
             losses.append(trainer.step())
             bar.advance(row)
             if trainer.done % config.log_every == 0 or trainer.done in kept:
-                loss = torch.stack(losses).mean().item()
+                loss = trainer.team.mean(torch.stack(losses).mean())
                 finite = all(param.isfinite().all() for param in trainer.params)
                 if not (finite and loss <= DIVERGED * (log[0]["loss"] if log else math.inf)):
                     raise DivergenceError(

@@ -38,6 +38,13 @@ PRESETS = {
         batch_size=12,
         log_every=500,
     ),
+    "regression-5d": Config(
+        Regression(dim=5, n_max=50, groups=8, long_bias=1.0),
+        replace(_REGRESSION, d_model=96),
+        steps=18_000,
+        batch_size=12,
+        log_every=500,
+    ),
     "regression-paper": Config(
         Regression(
             dim=5,

@@ -126,6 +126,7 @@ class GridWorld(Task):
             position_ids=(place - self.n_max * owner.clamp_min(0)).expand(size, -1),
             segment_ids=self._segments(tokens),
             visible=visible.expand(size, -1, -1),
+            packing=(self._prefix, self.n_max),
             read_at=read_at.expand(size, -1, -1),
             targets=(4 * states.cell + states.heading)[..., self.n_min :],
         )

@@ -62,6 +62,7 @@ def packed(
         token_ids=ids,
         position_ids=position_ids,
         visible=(place < (position_ids // 2 * 2)[..., None]) | own_pair,
+        packing=(context, 2),
         read_at=place[context + 1 :: 2].expand(size, -1),
     )
 

@@ -43,6 +43,7 @@ class LotkaVolterra(Task):
 
     name = "sde"
     variables = ("noise", "start", "coefficients")
+    steps_per_draw = 8
 
     setting: Literal["paper", "later"] = "paper"
     """The paper's priors, or its authors' later ones, which keep the species positive."""
