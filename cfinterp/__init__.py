@@ -3,7 +3,7 @@
 from importlib.metadata import version
 
 from cfinterp.errors import DivergenceError, InputError
-from cfinterp.training import Config, Run, load, train
+from cfinterp.training import Config, Run, load, sweep, train
 
 __version__ = version("cfinterp")
-__all__ = ["Config", "DivergenceError", "InputError", "Run", "load", "train"]
+__all__ = ["Config", "DivergenceError", "InputError", "Run", "load", "sweep", "train"]

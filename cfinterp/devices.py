@@ -1,6 +1,10 @@
 """Choosing a device, and private random generators on it."""
 
 import hashlib
+import os
+import platform
+import re
+from pathlib import Path
 
 import torch
 
@@ -21,6 +25,23 @@ def resolve_device(device: Device = "auto") -> torch.device:
     if name not in present:
         raise unknown("or missing device", name, ["auto", *present])
     return torch.device(name)
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 in hardware."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def describe_device(device: torch.device) -> str:
+    """The hardware, for a result's provenance."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    extra = ", with bfloat16" if has_fast_bfloat16(device) else ""
+    return f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores{extra}"
 
 
 def seeded(*key: int | str, device: Device = "cpu") -> torch.Generator:

@@ -7,6 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from cfinterp.errors import InputError, require
 
 
@@ -51,6 +53,17 @@ def write_json(path: Path, content: Any) -> None:
     write_atomic(path, json.dumps(_plain(content), indent=2, ensure_ascii=False) + "\n")
 
 
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    """Write a table in which no text can run as a spreadsheet's formula."""
+    texts = {name: table[name].map(_inert) for name in table.select_dtypes(exclude=["number", "bool"])}
+    write_atomic(path, table.assign(**texts).rename(columns=_inert).to_csv(index=False))
+
+
+def _inert(value: Any) -> Any:
+    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if risky else value
+
+
 def _plain(value: Any) -> Any:
     if hasattr(value, "_asdict"):
         return _plain(value._asdict())
@@ -60,6 +73,8 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if value is pd.NA:
+        return None
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return str(value) if isinstance(value, Path) else value

@@ -65,7 +65,7 @@ class Block(nn.Module):
             if angles is not None:
                 q, k = _rotate(q, angles), _rotate(k, angles)
             q, k, v = (part.transpose(1, 2) for part in (_rows(q, keep), k, v))
-            z = F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None)
+            z = _attend(q, k, v, visible)
             x = _rows(x, keep) + self.attn_out(z.transpose(1, 2).flatten(2))
         if self.config.kind == "attn_only":
             return x
@@ -115,6 +115,21 @@ class FusedTransformer(nn.Module):
             x = final(x, last[:, None], angles, keep)
         outputs = exact_product(self.ln_final(x), self.read_out.weight.T) * self.spec.output_scale
         return outputs.view(*batch.read_at.shape, -1)
+
+
+def _attend(
+    q: Float[Tensor, "batch head query d_head"],
+    k: Float[Tensor, "batch head pos d_head"],
+    v: Float[Tensor, "batch head pos d_head"],
+    visible: Bool[Tensor, "#batch 1 query pos"] | None,
+) -> Float[Tensor, "batch head query d_head"]:
+    """Fused attention, except in bfloat16 on a CPU, where plain products are several times faster."""
+    if not (q.is_cpu and q.dtype == torch.bfloat16):
+        return F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None)
+    if visible is None:
+        visible = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).tril()
+    scores = (q * q.shape[3] ** -0.5) @ k.mT
+    return scores.add_(torch.where(visible, 0, -torch.inf).to(q.dtype)).softmax(-1) @ v
 
 
 def _rows(

@@ -11,11 +11,11 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from cfinterp.errors import require
-from cfinterp.files import write_atomic, write_json
+from cfinterp.files import write_atomic, write_csv, write_json
 
 STYLE = """
 body { font: 16px/1.55 system-ui, sans-serif; color: #1d232a; max-width: 1040px;
@@ -68,10 +68,9 @@ class Report:
 
     def show(self, table: pd.DataFrame, *, printed: bool = False) -> None:
         """Put a short table on the page, and in the terminal too if `printed`."""
-        text = table.astype(object).map(_cell)
-        self._body.append(text.to_html(index=False, border=0))
+        self._body.append(table.astype(object).map(_cell).to_html(index=False, border=0))
         if printed:
-            self._printed.append(text)
+            self._printed.append(table)
 
     def warn(self, text: str) -> None:
         """Add a warning under the findings."""
@@ -79,12 +78,9 @@ class Report:
 
     def save(self, out: Path, options: dict[str, Any]) -> None:
         """Write report.html, results.json and the CSV files into `out`, and print the findings."""
-        packages = ("cfinterp", "torch", "transformer-lens", "numpy")
-        versions = {"python": platform.python_version()} | {
-            name: version(name) for name in packages
-        }
+        versions = installed_versions()
         for name, table in self.tables.items():
-            write_atomic(out / f"{name}.csv", table.map(_inert).to_csv(index=False))
+            write_csv(out / f"{name}.csv", table)
         notes = {"findings": self.findings, "warnings": self._warnings}
         write_json(
             out / "results.json", self.results | notes | {"options": options, "versions": versions}
@@ -92,11 +88,8 @@ class Report:
         write_atomic(out / "report.html", self._page(versions))
 
         console = Console(highlight=False, markup=False, emoji=False)
-        for text in self._printed:
-            shown = Table(*map(str, text.columns), box=None)
-            for row in text.itertuples(index=False):
-                shown.add_row(*(Text(cell, overflow="fold") for cell in row))
-            console.print(shown, "")
+        for table in self._printed:
+            print_table(table)
         for sentence in (*self.findings, *(f"Warning: {text}" for text in self._warnings)):
             console.print(sentence, soft_wrap=True)
         console.print(f"\nReport: {out / 'report.html'}", soft_wrap=True)
@@ -120,6 +113,20 @@ class Report:
         )
 
 
+def installed_versions() -> dict[str, str]:
+    """The versions that a result may depend on."""
+    packages = ("cfinterp", "torch", "transformer-lens", "numpy")
+    return {"python": platform.python_version()} | {name: version(name) for name in packages}
+
+
+def print_table(table: pd.DataFrame) -> None:
+    """Print a short table. Into a file or a pipe, no cell is folded."""
+    shown = Table(*(Column(Text(str(name))) for name in table.columns), box=None)
+    for row in table.astype(object).map(_cell).itertuples(index=False):
+        shown.add_row(*(Text(cell, overflow="fold") for cell in row))
+    Console(width=None if Console().is_terminal else 200).print(shown, "")
+
+
 def check_writable(out: Path) -> None:
     """Refuse an output folder that cannot be written, before any work is done for it."""
     existing = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
@@ -138,9 +145,3 @@ def _cell(value: Any) -> str:
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
     return f"{value:.3g}" if isinstance(value, float) and abs(value) < 1000 else format(value)
-
-
-def _inert(value: Any) -> Any:
-    """Stop a spreadsheet from running text as a formula."""
-    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if risky else value

@@ -104,6 +104,10 @@ class Task(ABC):
         """The size at which headline figures are measured."""
         return self.sizes[-1]
 
+    def definitions(self) -> list[object]:
+        """The registered code that this task rests on, which a sweep's workers must load too."""
+        return [type(self)]
+
     def to(self, device: Device) -> "Task":
         """The same task, sampling on `device`."""
         moved = copy.copy(self)

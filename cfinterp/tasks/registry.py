@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import sys
+from collections.abc import Iterable
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ ENTRY_POINT_GROUP = "cfinterp.tasks"
 
 T = TypeVar("T", bound=type[Task])
 _TASKS: dict[str, type[Task]] = {}
+_PLUGINS: list[Path] = []
 
 
 def register(cls: T) -> T:
@@ -37,7 +39,7 @@ def make(name: str, /, **options: Any) -> Task:
         for entry in installed.select(name=name):
             register(entry.load())
         hint = "For a task of your own, import its file first or pass --plugin FILE."
-        require_choice("task", name, sorted({*_TASKS, *installed.names}), hint)
+        require_choice("task", name, task_names(), hint)
     return build(_TASKS[name], options, f"option of the {name} task")
 
 
@@ -56,3 +58,24 @@ def load_plugin(path: str | Path) -> None:
     except Exception as error:
         del sys.modules[name]
         raise InputError(f"The plugin {path} failed: {type(error).__name__}: {error}") from error
+    _PLUGINS.append(file)
+
+
+def task_names() -> list[str]:
+    """Every task that `make` knows."""
+    return sorted({*_TASKS, *entry_points(group=ENTRY_POINT_GROUP).names})
+
+
+def source_files(tasks: Iterable[Task]) -> list[Path] | None:
+    """The files that another process must run to know these tasks; None if a script defines one."""
+    files = dict.fromkeys(_PLUGINS)
+    for task in tasks:
+        for name in {getattr(code, "__module__", None) or "" for code in task.definitions()}:
+            installed = task.name in entry_points(group=ENTRY_POINT_GROUP).names
+            if name.startswith("cfinterp.") or installed:
+                continue
+            file = getattr(sys.modules.get(name), "__file__", None)
+            if name == "__main__" or file is None:
+                return None
+            files[Path(file).resolve()] = None
+    return list(files)

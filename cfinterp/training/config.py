@@ -42,7 +42,7 @@ class Config:
     clip: float | None = 1.0
     """The largest gradient norm."""
     precision: Literal["auto", "float32", "tf32", "bfloat16"] = "auto"
-    """The blocks' products; auto is bfloat16 on a CUDA device that has it, else float32."""
+    """The blocks' products; auto is bfloat16 on a GPU or CPU that has it in hardware, else float32."""
     compile: Literal["auto", "on", "off"] = "auto"
     """Use torch.compile. auto does so for a transformer on CUDA, if the run has 1,000 steps or more."""
     cuda_graphs: bool = True
@@ -116,16 +116,17 @@ class Config:
         }
         return build(cls, {**plain, **parts}, "field")
 
+    def flat(self) -> dict[str, Any]:
+        """Every field by its dotted name."""
+        plain = self.to_dict()
+        nested = {f"{part}.{k}": v for part in ("task", "model") for k, v in plain.pop(part).items()}
+        return nested | plain
+
     def differences(self, other: "Config") -> list[str]:
         """A phrase for each field in which `other` differs."""
-        ours, theirs = _flat(self.to_dict()), _flat(other.to_dict())
+        ours, theirs = self.flat(), other.flat()
         return [
             f"{key} is {value!r}, not {theirs.get(key)!r}"
             for key, value in ours.items()
             if theirs.get(key) != value
         ]
-
-
-def _flat(plain: dict[str, Any]) -> dict[str, Any]:
-    nested = {f"{part}.{k}": v for part in ("task", "model") for k, v in plain.pop(part).items()}
-    return nested | plain

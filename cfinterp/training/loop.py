@@ -125,7 +125,7 @@ def _run(trainer: Trainer, folder: RunFolder, log: list[dict[str, Any]], show: b
         shown = [f"{k} {v:.3g}" for k, v in {"loss": loss, **figures}.items() if not math.isnan(v)]
         text = "  ".join(shown[:4])
         if not (console.is_terminal or console.is_jupyter):
-            console.print(f"step {step}/{config.steps}  {text}", highlight=False)
+            console.print(f"step {step}/{config.steps}  {text}", highlight=False, soft_wrap=True)
         return text
 
     with Progress(*columns, TextColumn("{task.description}"), console=console) as bar:

@@ -1,7 +1,7 @@
 """Muon (Jordan et al. 2024): momentum whose update is made nearly orthogonal.
 
-`torch.optim.Muon` iterates in bfloat16, one matrix at a time, which is slow on a CPU. This one
-uses float32 and takes all matrices of one shape together.
+`torch.optim.Muon` always iterates in bfloat16, one matrix at a time, which is slow on many CPUs.
+This one does so only if asked, and takes all matrices of one shape together.
 """
 
 from collections import defaultdict
@@ -32,7 +32,8 @@ def orthogonalise(
 class Muon(torch.optim.Optimizer):
     """Muon with Nesterov momentum, for two-dimensional parameters."""
 
-    def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float = 0.0) -> None:
+    def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float = 0.0, half: bool = False) -> None:
+        self.dtype = torch.bfloat16 if half else torch.float32
         by_shape = defaultdict(list)
         for param in params:
             by_shape[param.shape].append(param)
@@ -48,7 +49,7 @@ class Muon(torch.optim.Optimizer):
             if not state:
                 state["momentum"] = torch.zeros_like(grads)
             momentum = state["momentum"].lerp_(grads, 1 - MOMENTUM)
-            updates = orthogonalise(grads.lerp_(momentum, MOMENTUM))
+            updates = orthogonalise(grads.lerp_(momentum, MOMENTUM).to(self.dtype)).to(grads.dtype)
             rate = group["lr"] * max(1, grads.shape[1] / grads.shape[2]) ** 0.5
             if group["weight_decay"]:
                 torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])

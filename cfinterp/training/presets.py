@@ -6,8 +6,9 @@ from typing import Any
 
 from cfinterp.errors import unknown
 from cfinterp.models import ModelConfig
-from cfinterp.tasks import GridWorld, Regression, Repeat
+from cfinterp.tasks import GridWorld, LotkaVolterra, Regression, Repeat
 from cfinterp.tasks.gridworld import BASELINES
+from cfinterp.tasks.registry import make, task_names
 from cfinterp.training.config import Config
 from cfinterp.training.folder import RunFolder, read_config
 
@@ -27,6 +28,15 @@ _PAPER_LOOP: dict[str, Any] = {
 }
 _GRIDWORLD = Config(
     GridWorld(), replace(_SMALL, positions="rotary"), steps=8000, batch_size=12, log_every=500
+)
+_SDE = Config(
+    LotkaVolterra(),
+    replace(_REGRESSION, n_layers=3),
+    steps=24_000,
+    batch_size=8,
+    muon_lr=0.002,
+    precision="float32",  # the drift is a hundredth of the state, about bfloat16's rounding
+    log_every=1000,
 )
 
 PRESETS = {
@@ -68,20 +78,49 @@ PRESETS = {
     "gridworld": _GRIDWORLD,
     "gridworld-cycle": _GRIDWORLD.override(dynamics=BASELINES["cycle"]),
     "gridworld-synthesis": Config(
-        GridWorld("synthesis", side=3), _SMALL, steps=60_000, batch_size=32, log_every=1000
+        GridWorld("synthesis", side=4, curriculum=True),
+        _GRIDWORLD.model,
+        steps=14_000,
+        batch_size=32,
+        log_every=1000,
+    ),
+    "gridworld-paper": Config(
+        GridWorld("synthesis", n_pairs=5, action_weights=(5.0, 3.0, 3.0, 2.0, 2.0)),
+        ModelConfig(n_layers=20, n_heads=16, d_model=1024, mlp_ratio=4.0, positions="rotary"),
+        steps=80_000,
+        **_PAPER_LOOP | {"batch_size": 80, "lr": 5e-5, "warmup": 3000, "decay": 0.95, "clip": 1.0},
+    ),
+    "sde-quick": _SDE.override(steps=9000),
+    "sde": _SDE,
+    "sde-attention-only": _SDE.override(kind="attn_only", n_layers=8, n_heads=1, steps=12_000),
+    "sde-paper": Config(
+        LotkaVolterra(
+            dim=5,
+            n_min=2,
+            n_max=40,
+            lengths="poisson",
+            alignment="absolute",
+            learned_delimiter=False,
+            recipe=False,
+        ),
+        _PAPER,
+        steps=10_000,
+        **_PAPER_LOOP,
     ),
 }
 
 
 def resolve_config(config: Config | str | Path) -> Config:
-    """A config from itself, a preset's name, a JSON file or a run folder."""
+    """A config from itself, the name of a preset or a task, a JSON file or a run folder."""
     if isinstance(config, Config):
         return config
     if isinstance(config, str) and config in PRESETS:
         return PRESETS[config]
+    if isinstance(config, str) and config in task_names():
+        return Config(make(config), _SMALL)
     path = Path(config).expanduser()
     if path.is_file():
         return read_config(path)
     if path.is_dir():
         return RunFolder(path).config()
-    raise unknown("preset", str(config), PRESETS, "Or give a config file or a run folder.")
+    raise unknown("preset", str(config), PRESETS, "Or give a config file, a run folder, or the name of a task of your own with --plugin FILE.")

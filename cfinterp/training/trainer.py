@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from cfinterp.devices import seeded
+from cfinterp.devices import has_fast_bfloat16, seeded
 from cfinterp.errors import require
 from cfinterp.models import Model
 from cfinterp.tasks import Batch
@@ -35,11 +35,8 @@ class Trainer:
         self.config, self.team, self.done = config, team, 0
         self.task = config.task.to(device)
         self.net = Model(config.model, config.task.spec, config.seed).fused.to(device)
-        self.half = config.precision == "bfloat16" or (
-            config.precision == "auto"
-            and cuda
-            and torch.cuda.is_bf16_supported(including_emulation=False)
-        )
+        automatic = config.precision == "auto" and has_fast_bfloat16(device)
+        self.half = automatic or config.precision == "bfloat16"
         self._forward: Forward = DistributedDataParallel(self.net) if team.size > 1 else self.net
         worthwhile = cuda and config.steps >= WORTH_COMPILING and not config.model.recurrent
         if config.compile == "on" or (config.compile == "auto" and worthwhile):
@@ -53,7 +50,7 @@ class Trainer:
         groups = [{"params": rest, "weight_decay": 0.0}]
         self.optimizers: list[torch.optim.Optimizer] = []
         if config.optimizer == "muon":
-            self.optimizers.append(Muon(matrices, config.muon_lr, config.weight_decay))
+            self.optimizers.append(Muon(matrices, config.muon_lr, config.weight_decay, self.half))
         else:
             groups.append({"params": matrices, "weight_decay": config.weight_decay})
         fused = config.fused_optimizer or None
@@ -88,7 +85,7 @@ class Trainer:
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = optimizer.defaults["lr"] * min(rising, 1, falling)
-            with _tf32(self.half or config.precision == "tf32"):
+            with _tf32(config.precision == "tf32"):
                 optimizer.step()
             optimizer.zero_grad()
         self.done += 1

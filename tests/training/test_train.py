@@ -14,6 +14,7 @@ from cfinterp import Config, DivergenceError, InputError
 from cfinterp.cli import main
 from cfinterp.devices import seeded
 from cfinterp.training import PRESETS
+from cfinterp.training.distributed import Team
 from cfinterp.training.folder import RunFolder
 from cfinterp.training.muon import Muon
 from cfinterp.training.trainer import Trainer
@@ -152,7 +153,7 @@ def test_format_1_opens_and_resumes(tmp_path):
 def test_every_preset_survives_json_and_takes_a_step(name):
     assert Config.from_dict(json.loads(json.dumps(PRESETS[name].to_dict()))) == PRESETS[name]
     small = PRESETS[name].override(batch_size=2, n_layers=1, d_model=16)
-    assert Trainer(small, torch.device("cpu")).step().isfinite()
+    assert Trainer(small, Team(torch.device("cpu"))).step().isfinite()
 
 
 def test_mlp_only_attention_stays_zero(tmp_path):

@@ -1,6 +1,6 @@
 """The grid world as a task, in two orders of the same causal model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -51,7 +51,7 @@ class GridWorld(Task):
     programs: int = 6
     """Programs packed after each training grid, in the forward order."""
     curriculum: bool = False
-    """In the synthesis order, start on programs of 1 to 3 actions and reach full length by 70%."""
+    """Start on programs that are mostly pick_marker, and reach the usual weights by 70% of training."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,12 +106,12 @@ class GridWorld(Task):
 
     def training_batch(self, size: int, generator: torch.Generator, progress: float) -> Batch:
         """In the forward order, several programs after one grid, read at every allowed length."""
+        if self.curriculum and progress < 0.7:
+            *others, pick = self.action_weights
+            easier = (*others, pick * 12 ** (1 - progress / 0.7))
+            return replace(self, action_weights=easier).training_batch(size, generator, 1.0)
         if self.order == "synthesis":
-            grown = min(progress / 0.7, 1) if self.curriculum else 1
-            longest = min(3 + round((self.n_max - 3) * grown), self.n_max)
-            shortest = min(1 + round((self.n_min - 1) * grown**4), longest)
-            lengths = draws.integers(generator, size, low=shortest, high=longest)
-            return self._random(generator, lengths, longest, show_end=True)
+            return self.generate(size, generator)
         grid = world.write(world.random_states(generator, self.side, size))
         program = self._actions(generator, size, self.programs, self.n_max)
         start = world.read(grid[:, None].expand(-1, self.programs, -1))

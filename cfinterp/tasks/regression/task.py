@@ -117,6 +117,9 @@ class Regression(Task):
             return math.inf
         return math.exp(torch.special.entr(self._pool[1]).sum())
 
+    def definitions(self) -> list[object]:
+        return [type(self), MECHANISMS[self.mechanism].forward]
+
     def generate(self, size: int, generator: torch.Generator, n: int | None = None) -> Batch:
         world = self._world(size, n or self.n_max, generator, pooled=False)
         counts = draws.integers(generator, size, low=n or 1, high=n or self.n_max)

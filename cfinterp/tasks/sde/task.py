@@ -16,6 +16,7 @@ from cfinterp.tasks import draws
 from cfinterp.tasks.base import Pairs, Predictor, Spec, Task
 from cfinterp.tasks.batch import Batch, Relation, take
 from cfinterp.tasks.registry import register
+from cfinterp.tasks.scoring import sequence_errors
 from cfinterp.tasks.sde.priors import HORIZONS, System, draw_system
 from cfinterp.tasks.sde.solver import DRIFTS, integrate, time_steps
 
@@ -23,6 +24,8 @@ DELIMITER = 2
 """Its token id; x is 0 and y is 1."""
 EXPLODED = 100.0
 """A state this large, or not finite, has exploded."""
+SCALE = 4.0
+"""Values this much smaller than the embeddings pass through the layer norms almost linearly."""
 RELATIONS = (Relation("aligned", "query", "twin"), Relation("delimiter", "query", "delimiter"))
 
 
@@ -63,6 +66,8 @@ class LotkaVolterra(Task):
     """lotka_volterra, or a name you registered."""
     max_step: float = 0.001
     """The solver's longest step."""
+    recipe: bool = True
+    """Rescale values, start on strong noise and take the root of each sequence's error as its loss."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,14 +80,14 @@ class LotkaVolterra(Task):
 
     @property
     def spec(self) -> Spec:
-        restart = self.alignment == "restart"
+        restart, scale = self.alignment == "restart", SCALE if self.recipe else 1.0
         return Spec(
             n_ctx=4 * self.n_max + 1,
             n_tokens=3,
             d_input=self.dim,
             d_output=self.dim,
-            scales=(1.0,) * (2 if self.learned_delimiter else 3),
-            output_scale=3.0,
+            scales=(scale,) * (2 if self.learned_delimiter else 3),
+            output_scale=scale,
             n_segments=2 * restart,
             stride=2 if restart else 1,
             plain_positions=not restart,
@@ -96,13 +101,34 @@ class LotkaVolterra(Task):
     def typical_n(self) -> int:
         return min(max(20, self.n_min), self.n_max)
 
+    def definitions(self) -> list[object]:
+        return [type(self), DRIFTS[self.drift]]
+
     def generate(self, size: int, generator: torch.Generator, n: int | None = None) -> Batch:
         return self._simulate(self._draw(size, generator, n))
 
     def training_batch(self, size: int, generator: torch.Generator, progress: float) -> Batch:
-        """With uniform lengths, one length a step, so that nothing is spent on padding."""
+        """With uniform lengths, one length a step, so that nothing is spent on padding.
+
+        The recipe starts with 8 times the noise, where copying it pays far more than repeating the
+        last value, and twice the rates. Both are back to the task's own by 70% of training.
+        """
         n = self.sizes[generator.initial_seed() % len(self.sizes)]
-        return self.generate(size, generator, n if self.lengths == "uniform" else None)
+        draw = self._draw(size, generator, n if self.lengths == "uniform" else None)
+        boost = 2 ** max(1 - progress / 0.7, 0) if self.recipe else 1
+        system = draw.system._replace(
+            sigma=draw.system.sigma * boost**3, coefficients=draw.system.coefficients * boost
+        )
+        return self._simulate(draw._replace(system=system))
+
+    def loss(
+        self, predictions: Float[Tensor, "batch ..."], batch: Batch, progress: float
+    ) -> Float[Tensor, ""]:
+        """The recipe's root keeps a few fast systems from drowning out the rest."""
+        if not self.recipe:
+            return super().loss(predictions, batch, progress)
+        roots, weights = (sequence_errors(predictions, batch) + 1e-4).sqrt(), batch.total_weights
+        return (roots * weights).sum() / weights.sum().clamp_min(1e-12)
 
     def prompt(self, *, factual: Any, start: Any) -> Batch:
         """Your own trajectory, [batch, N, 2, E], and the new start, [batch, 2, E]."""

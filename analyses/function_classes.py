@@ -1,0 +1,59 @@
+"""Does abduction survive non-linear mechanisms, and more channels?"""
+
+from collections.abc import Sequence
+
+from analyses._comparison import Options, Variant, base_config, comparison
+from analyses._study import launch
+from analyses._verdicts import BANDS, claim, error_curves, headline_n, lower, rows_of, summarise
+from cfinterp import plots
+
+MECHANISMS = ("tanh", "sigmoid", "multiplicative", "exponential")
+CHANNELS = {"smoke": (1, 2), "quick": (1, 2, 5, 20), "paper": (5, 20, 50, 75, 100, 250)}
+
+
+def variants(scale: str) -> list[Variant]:
+    """The models of the paper's table 1, which has 8 layers of one head, and appendix C.1."""
+    base = base_config(scale)
+    table = base.override(n_layers=8, n_heads=1) if scale == "paper" else base
+    return [
+        *(
+            Variant(name, table.override(mechanism=mechanism, kind=kind), mechanism)
+            for mechanism in MECHANISMS
+            for name, kind in (("full", "full"), ("attention-only", "attn_only"))
+        ),
+        *(Variant("full", base.override(dim=dim), f"linear E={dim}") for dim in CHANNELS[scale]),
+    ]
+
+
+def study(options: Options) -> plots.Report:
+    """Run the study."""
+    report, errors = comparison("function_classes", "Function classes", options, variants, seeds=1)
+    last = rows_of(errors, n=headline_n(errors))
+    report.section(
+        "Mechanisms",
+        f"{BANDS} Under multiplicative noise the Bayes error is 0, so it is not drawn.",
+        error_curves(errors[errors["task"].isin(MECHANISMS)], panel="task"),
+    )
+    linear = last[~last["task"].isin(MECHANISMS)]
+    linear = linear.assign(E=linear["task"].str.removeprefix("linear E=").astype(int))
+    report.section(
+        "More channels",
+        f"The linear task at n = {headline_n(errors)}, with the same model and steps for each E.",
+        error_curves(linear, "E", log_x=True),
+    )
+    summarise(report, last, ["task", "variant"])
+    for mechanism in MECHANISMS[:3]:
+        full, bare = (rows_of(last, task=mechanism, variant=v) for v in ("full", "attention-only"))
+        claim(report, f"{mechanism}: the full model beats the attention-only one", lower(full, bare))
+    wide, narrow = (rows_of(linear, E=dim, variant="full") for dim in (20, 5))
+    claim(report, "the error at E = 20 is within twice that at E = 5", lower(wide, narrow, 2))
+    return report
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    launch("function_classes", Options, study, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""A sweep's runs on a Ray cluster. Files travel as task arguments and results, not on a disk."""
+
+import logging
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+
+from cfinterp.errors import InputError, require, require_choice
+from cfinterp.files import write_atomic
+from cfinterp.tasks.registry import load_plugin, source_files
+from cfinterp.training.config import Config
+from cfinterp.training.folder import CHECKPOINTS, CONFIG, LOG, STATE, WEIGHTS, RunFolder
+from cfinterp.training.workers import Outcome, attempt
+
+RETRIES = 3
+"""How often Ray starts a run again after losing its worker."""
+Files = dict[str, bytes]
+
+
+def train_on_ray(
+    jobs: Mapping[Path, Config], address: str, device: str, runs_per_gpu: int
+) -> Iterator[Outcome]:
+    """Each job's outcome as it ends. Every node needs cfinterp installed."""
+    try:
+        import ray
+    except ImportError:
+        raise InputError('Ray is not installed. In a clone, run: pip install ".[ray]"') from None
+    require_choice("device for Ray", device, ("auto", "cpu", "cuda"))
+    files = source_files(config.task for config in jobs.values())
+    if files is None:
+        raise InputError(
+            "Ray's workers cannot see code defined in a script or notebook. Put it in a file of "
+            "its own and import that, or pass --plugin FILE."
+        )
+    plugins = {f"{index}/{file.name}": file.read_bytes() for index, file in enumerate(files)}
+    ours, pending = not ray.is_initialized(), {}
+    if ours:
+        try:
+            _knock(address)
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"No Ray cluster answers at {address!r} ({error}). Give HOST:PORT of one from "
+                "`ray start --head`, ray://HOST:PORT, or auto."
+            ) from None
+    try:
+        gpus = device != "cpu" and ray.cluster_resources().get("GPU", 0) > 0
+        require(gpus or device != "cuda", "This Ray cluster has no GPU; use the device cpu.")
+        remote = ray.remote(num_cpus=1, num_gpus=gpus / runs_per_gpu, max_retries=RETRIES)(_train)
+        for path, config in jobs.items():
+            job = (config.to_dict(), _pack(path), plugins, "cuda" if gpus else "cpu")
+            pending[remote.remote(*job)] = path
+        while pending:
+            [ready], _ = ray.wait(list(pending))
+            path = pending.pop(ready)
+            try:
+                failure, contents = ray.get(ready)
+                with RunFolder(path).locked():
+                    _unpack(contents, path)
+            except (ray.exceptions.RayError, InputError) as error:
+                failure = f"{type(error).__name__}: {str(error).strip().splitlines()[-1]}"
+            yield path, failure
+    finally:
+        for task in pending:
+            ray.cancel(task, force=True)
+        if ours:
+            ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Fail at once where nothing listens; Ray itself would retry for minutes."""
+    if address not in ("auto", "local"):
+        place = urlsplit(address if "://" in address else f"//{address}")
+        socket.create_connection((place.hostname or "", place.port or 6379), timeout=5).close()
+
+
+def _train(config: dict[str, Any], start: Files, plugins: Files, device: str) -> tuple[str | None, Files]:
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory(prefix="cfinterp-") as scratch:
+        folder = Path(scratch) / "run"
+        _unpack(plugins, Path(scratch))
+        for name in plugins:
+            load_plugin(Path(scratch) / name)
+        _unpack(start, folder)
+        return attempt(config, folder, device), _pack(folder)
+
+
+def _pack(folder: Path) -> Files:
+    """A run's files. The weights come last, since they are what marks it as finished."""
+    names = (CONFIG, f"{CHECKPOINTS}/*.safetensors", LOG, STATE, WEIGHTS)
+    found = (path for name in names for path in folder.glob(name))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}
+
+
+def _unpack(files: Files, folder: Path) -> None:
+    for name, content in files.items():
+        write_atomic(folder / name, content)
