@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
-import torch
 
 import cfinterp
-from analyses._study import StudyOptions, working
+from analyses._study import StudyOptions
+from cfinterp.commands import working
 from cfinterp import Config, plots
 from cfinterp.devices import describe_device, resolve_device
 from cfinterp.errors import require
@@ -150,18 +150,14 @@ def _announce(configs: list[Config], root: Path, options: Options, workers: int 
     )
 
 
-@torch.no_grad()
 def _rows(variant: Variant, run: cfinterp.Run, prompts: int, seed: int) -> list[dict[str, Any]]:
     """The model's rows, and those of its references, which have no seed. All share their prompts."""
-
-    def predictor(batch: cfinterp.tasks.Batch) -> torch.Tensor:
-        return torch.cat([run.model.fused(chunk) for chunk in batch.chunks(256)])
 
     rows = []
     for distribution, task in (variant.tests or {"": run.task}).items():
         sizes = {*spread_sizes(task, 5), task.sizes[-1]}
         for n in sorted({15, 20, 25} if task.name == "sde" else sizes):
-            figures = task.to(run.model.device).evaluate(predictor, prompts, seed, n)
+            figures = task.to(run.model.device).evaluate(run.model.read_unhooked, prompts, seed, n)
             where = {"task": variant.task, "n": n}
             where |= {"eval_distribution": distribution} if distribution else {}
             own = {"variant": variant.name, "seed": run.config.seed, "steps": run.step}

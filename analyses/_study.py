@@ -1,7 +1,6 @@
 """The options and the command line that every study shares."""
 
 import dataclasses
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,8 +53,3 @@ def launch(
         for file in options.plugin:
             load_plugin(file)
         study(options).save(options.out, dataclasses.asdict(options))
-
-
-def working(text: str) -> None:
-    """Say what a study is busy with."""
-    print(f"{text} ...", file=sys.stderr, flush=True)

@@ -10,7 +10,8 @@ from analyses._study import StudyOptions
 from cfinterp.errors import InputError, require, unknown
 from cfinterp.models import Model, load_pretrained
 from cfinterp.models.lens import Lens
-from cfinterp.models.running import device_of, is_causal
+from cfinterp.models.running import device_of, is_causal, lens_of
+from cfinterp.hooks.sites import check_heads
 from cfinterp.tasks import Batch, Task
 from cfinterp.tasks.repeat import RepeatedTokens
 from cfinterp.training.folder import RunFolder
@@ -49,8 +50,9 @@ class Subject:
 def describe(name: str, run: Run) -> str:
     """One line that says which model a report is about."""
     shape = run.config.model
+    layers = f"{shape.kind} layers" if shape.recurrent else f"layers of {shape.n_heads} heads"
     return (
-        f"{name}: {shape.n_layers} layers of {shape.n_heads} heads, width {shape.d_model}, "
+        f"{name}: {shape.n_layers} {layers}, width {shape.d_model}, "
         f"{run.step:,} steps on the {run.task.name} task"
     )
 
@@ -102,8 +104,19 @@ def open_subject(name: str, options: StudyOptions, train: bool = False) -> Subje
     return Subject(name, lens, task.to(device_of(lens)), None)
 
 
+def open_run(name: str, options: StudyOptions, train: bool = False, task: str | None = None) -> Run:
+    """Resolve --model for a study that needs one of our runs, of any task or of `task`."""
+    run = train_quick(name, options) if train else cfinterp.load(name, device=options.device)
+    require(
+        task in (None, run.task.name),
+        f"This study is for runs of the {task} task, and {name} was trained on {run.task.name}.",
+    )
+    return run
+
+
 def require_causal(subject: Subject) -> None:
-    """Refuse a model that does not predict the next token."""
+    """Refuse a model that has no heads or does not predict the next token."""
+    check_heads(lens_of(subject.model), None)
     require(
         is_causal(subject.model),
         f"{subject.name} attends both ways and predicts no next token, so there is no loss to "

@@ -9,7 +9,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from analyses._study import StudyOptions, launch, working
+from analyses._study import StudyOptions, launch
+from cfinterp.commands import working
 from analyses._subject import Subject, open_subject
 from analyses._words import figure_of, head_name
 from cfinterp import hooks, plots

@@ -9,7 +9,8 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 
-from analyses._study import StudyOptions, launch, working
+from analyses._study import StudyOptions, launch
+from cfinterp.commands import working
 from analyses._subject import Subject, open_subject, require_causal
 from analyses._words import behaviour, figure_of, head_name, head_names, heads_of
 from cfinterp import hooks, plots

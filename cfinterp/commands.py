@@ -25,3 +25,8 @@ def command(interrupted: str = "Interrupted.") -> Iterator[None]:
     except KeyboardInterrupt:
         print(f"\n{interrupted}", file=sys.stderr)
         sys.exit(130)
+
+
+def working(text: str) -> None:
+    """Say what a command is busy with."""
+    print(f"{text} ...", file=sys.stderr, flush=True)

@@ -13,6 +13,7 @@ from torch import Tensor
 from cfinterp.errors import require
 from cfinterp.hooks.collection import MAX_BYTES, observe
 from cfinterp.hooks.relations import uniform_attention
+from cfinterp.hooks.sites import check_heads
 from cfinterp.hooks.tables import head_table, interval_table
 from cfinterp.models import Model
 from cfinterp.models.lens import Lens
@@ -47,6 +48,7 @@ def describe_attention(
     default the first token has one role and the rest another.
     """
     prompts, cfg = as_batch(model, batch, attention_mask), lens_of(model).cfg
+    check_heads(lens_of(model), None)
     require(
         4 * cfg.n_layers * cfg.n_heads * prompts.length**2 <= MAX_BYTES,
         f"Mean patterns of {prompts.length} tokens would take over 4 GiB. Shorten the prompts.",

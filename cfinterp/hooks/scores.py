@@ -12,6 +12,7 @@ from cfinterp.errors import require_choice
 from cfinterp.hooks.collection import observe
 from cfinterp.hooks.copying import copying_scores
 from cfinterp.hooks.relations import TOKEN_KINDS, relation_masks, uniform_attention
+from cfinterp.hooks.sites import check_heads
 from cfinterp.hooks.tables import head_table
 from cfinterp.models import Model
 from cfinterp.models.lens import Lens
@@ -38,6 +39,7 @@ def head_scores(
     no interval. A kind with no query in these prompts is left out, or is NaN if asked for.
     """
     prompts, lens = as_batch(model, batch, attention_mask), lens_of(model)
+    check_heads(lens, None)
     known = list(dict.fromkeys([*(relation.kind for relation in prompts.relations), *TOKEN_KINDS]))
     reads_what_it_writes = lens.cfg.d_vocab_out in (lens.cfg.d_vocab, -1)
     if not prompts.inputs.is_floating_point() and reads_what_it_writes and is_causal(model):

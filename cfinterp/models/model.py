@@ -51,6 +51,12 @@ class Model(nn.Module):
         """Outputs at every position, in the task's units. `options` go to the lens."""
         return self._through(self.lens, batch, options)
 
+    @torch.no_grad()
+    def read_unhooked(self, batch: Batch) -> Float[Tensor, "batch ..."]:
+        """The outputs at `batch.read_at` by the fused path: faster, and blind to every hook."""
+        size = max(1, 2**21 // (batch.length * self.config.d_model))
+        return torch.cat([self.fused(chunk.to(self.device)) for chunk in batch.chunks(size)])
+
     def run_with_cache(self, batch: Batch, **options: Any) -> tuple[Tensor, Any]:
         """Outputs and an `ActivationCache`; takes TransformerLens's options."""
         return self._through(self.lens.run_with_cache, batch, options)

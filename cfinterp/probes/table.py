@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pandas as pd
@@ -25,8 +25,8 @@ COLUMNS = [
 
 
 @torch.no_grad()
-def probe_table(experiment: Experiment) -> pd.DataFrame:
-    """A row for each reported probe and metric."""
+def probe_table(experiment: Experiment, bounds: dict[str, float] | None = None) -> pd.DataFrame:
+    """A row for each reported probe and metric. `bounds` are the hypervolume's, by kind of probe."""
     options, features, split = experiment.options, experiment.features, experiment.split
     summed = {fitted: _summed(measures) for fitted, measures in experiment.measures.items()}
     tested = tally(summed, features, split, TEST)
@@ -52,7 +52,7 @@ def probe_table(experiment: Experiment) -> pd.DataFrame:
                 "control": control,
             }
             rows.append({**about, "metric": metric, **figures})
-    rows += _hypervolumes(experiment, tested, trained, complexity)
+    rows += _hypervolumes(experiment, tested, trained, complexity, bounds)
 
     sites = {site: place for place, site in enumerate(features.dims)}
     rows.sort(
@@ -63,6 +63,16 @@ def probe_table(experiment: Experiment) -> pd.DataFrame:
     )
     table = pd.DataFrame(rows).assign(model=options.model, position=features.position)
     return table.astype({"layer": "Int64", "head": "Int64"})[COLUMNS]
+
+
+def largest_complexities(experiments: Iterable[Experiment]) -> dict[str, float]:
+    """For each kind of probe, the largest complexity of any that was fitted to true labels."""
+    largest: dict[str, float] = defaultdict(float)
+    for fitted in (fitted for experiment in experiments for fitted in experiment.measures):
+        true = [labels.control is None for labels in fitted.labellings]
+        own = float(fitted.probe.complexity(fitted.params)[:, true].max())
+        largest[fitted.probe.name] = max(largest[fitted.probe.name], own)
+    return largest
 
 
 def _summed(measures: list[Metric | str]) -> list[Metric]:
@@ -108,17 +118,13 @@ def _scores(experiment: Experiment, fitted: Fitted, tested: Sums, trained: Sums)
 
 
 def _hypervolumes(
-    experiment: Experiment, tested: Sums, trained: Sums, complexity: dict[Fitted, Tensor]
+    experiment: Experiment, tested: Sums, trained: Sums, complexity: dict[Fitted, Tensor], bounds: dict[str, float] | None
 ) -> Iterator[dict[str, Any]]:
     """A row for each site, target and kind of probe, over all its settings."""
     options = experiment.options
     grids = [[member for _, member in rivals] for rivals in experiment.rivals.values()]
     grids = [grid for grid in grids if "hypervolume" in experiment.measures[grid[0][0]]]
-    largest: dict[str, float] = defaultdict(float)
-    for fitted, i, j in (member for grid in grids for member in grid):
-        largest[fitted.probe.name] = max(
-            largest[fitted.probe.name], float(complexity[fitted][i, j])
-        )
+    largest = bounds or (largest_complexities([experiment]) if grids else {})
 
     def area(grid: list[Member], offset: int, sums: Sums, bound: float) -> list[float]:
         sizes = torch.stack([complexity[fitted][i, j + offset] for fitted, i, j in grid]).double()

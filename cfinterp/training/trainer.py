@@ -34,7 +34,8 @@ class Trainer:
         )
         self.config, self.team, self.done = config, team, 0
         self.task = config.task.to(device)
-        self.net = Model(config.model, config.task.spec, config.seed).fused.to(device)
+        self.model = Model(config.model, config.task.spec, config.seed).to(device)
+        self.net = self.model.fused
         automatic = config.precision == "auto" and has_fast_bfloat16(device)
         self.half = automatic or config.precision == "bfloat16"
         self._forward: Forward = DistributedDataParallel(self.net) if team.size > 1 else self.net
@@ -100,10 +101,9 @@ class Trainer:
         loss = self.task.loss(self._forward(own, self.half), own, self.progress)
         return loss * share * self.team.size
 
-    @torch.no_grad()
     def evaluate(self) -> dict[str, float]:
         """The task's headline figures, on prompts kept for watching training."""
-        figures = self.task.evaluate(self.net, EVALUATION_SIZE, EVALUATION_SEED)
+        figures = self.task.evaluate(self.model.read_unhooked, EVALUATION_SIZE, EVALUATION_SEED)
         return {name: figure.value for name, figure in figures.items()}
 
     def state(self) -> dict[str, Tensor]:

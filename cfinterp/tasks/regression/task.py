@@ -75,10 +75,12 @@ class Regression(Task):
     """Keep n at most 6 for a fifth of training, then grow it to n_max by 55%."""
     long_bias: float = 0.0
     """Training draws n with a density of about n ** long_bias; 0 is uniform."""
+    first_noise: float = 1.0
+    """The standard deviation of u as training starts; it falls to the task's 1 by 30%."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least(self, 1, "dim", "n_max", "pool", "groups", "group_size")
+        at_least(self, 1, "dim", "n_max", "pool", "groups", "group_size", "first_noise")
         at_least(self, 0, "paired_weight", "long_bias")
         hint = "For your own, call tasks.register_mechanism first or pass --plugin FILE."
         require_choice("mechanism", self.mechanism, MECHANISMS, hint)
@@ -173,6 +175,9 @@ class Regression(Task):
         if self.curriculum and longest > 6:
             longest = 6 + round((longest - 6) * min(max((progress - 0.2) / 0.35, 0), 1))
         world = self._world(size, longest, generator, pooled=True)
+        if self.first_noise > 1 and progress < 0.3:
+            louder = self.first_noise ** (1 - progress / 0.3)
+            world = world._replace(u=world.theta[:, None].lerp(world.u, louder))
         share = draws.uniform(generator, size, self.groups) ** (1 / (1 + self.long_bias))
         n = (1 + (share * longest).long()).clamp_max(longest).repeat_interleave(self.group_size, 1)
         x_cf = self._x_cf(generator, size, self.groups, self.dim)

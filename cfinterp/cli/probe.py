@@ -1,0 +1,111 @@
+"""`cfinterp probe`: a file-driven experiment and its report."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+import tyro
+
+from cfinterp import plots
+from cfinterp.commands import working
+from cfinterp.devices import resolve_device
+from cfinterp.errors import require
+from cfinterp.plots.export import check_pdf_export, write_pdfs
+from cfinterp.plots.report import check_writable
+from cfinterp.probes.config import read_plan, run_plan
+
+COMPLEXITY = {"nuclear": "nuclear norm", "mlp": "parameters"}
+CONTROLS = {
+    "memorisation": "random labels, one a row, scored on the training split",
+    "supplied": "the supplied labels, scored on the test split",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """Probe representations in files. Probe-Ably's configs and TSVs run unchanged."""
+
+    config: tyro.conf.Positional[Path]
+    """A JSON config."""
+    out: Path
+    """The folder for the report and probes.csv."""
+    params: tuple[Path, ...] = ()
+    """Parameter files. Those in a config/params folder here or above the config are read too."""
+    pdf: bool = False
+    """Also write each figure as a PDF. Needs the pdf extra and Chrome or Chromium."""
+    seed: int = 0
+    """Seeds the split, the controls, the settings and the training."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+
+
+def main(words: list[str]) -> None:
+    """Run the experiment and write its report."""
+    options = tyro.cli(Options, args=words, prog="cfinterp probe")
+    require(options.seed >= 0, f"--seed must be 0 or more, not {options.seed}.")
+    device = resolve_device(options.device)
+    check_writable(options.out)
+    if options.pdf:
+        check_pdf_export()
+    plan = read_plan(options.config, options.params, options.seed)
+    table, notes = run_plan(plan, options.seed, device, working)
+    report = plots.Report("Probing report", f"{options.config.name}; {len(plan.settings)} probes a representation")
+    report.tables["probes"] = table
+    report.results |= {"parameter_files": plan.parameter_files, "summary": []}
+    for note in notes:
+        report.warn(note)
+    for task, rows in table.groupby("target", sort=False):
+        _task(report, str(task), rows)
+    report.save(options.out, dataclasses.asdict(options))
+    if options.pdf:
+        write_pdfs(report.figures, options.out)
+
+
+def _task(report: plots.Report, task: str, table: pd.DataFrame) -> None:
+    about = table.drop_duplicates("model")
+    for column, what, why in (
+        ("dim", "dimensions", "wider ones are easier to fit and give a probe more parameters"),
+        ("rows", "numbers of rows", "they are not scored on the same examples"),
+        ("control_kind", "controls", "their selectivities do not measure the same thing"),
+    ):
+        if about[column].nunique() > 1:
+            listed = ", ".join(about["model"] + ": " + about[column].astype(str))
+            report.warn(f"{task}: the representations have different {what} ({listed}), so {why}.")
+    controls = "; or ".join(CONTROLS[kind] for kind in about["control_kind"].unique())
+    summary = []
+    for probe, rows in table.groupby("probe", sort=False):
+        axis = COMPLEXITY.get(str(probe), "complexity")
+        drawn = rows[rows["metric"] != "hypervolume"].rename(columns={"complexity": axis})
+        report.section(
+            f"{task}: {probe} probes",
+            f"A point a probe, a line a representation. The control is {controls}.",
+            plots.curves(drawn, axis, "score", line="model", panel="metric", log_x=True),
+        )
+        for name, own in rows.groupby("model", sort=False):
+            by_metric = dict(list(own.sort_values("complexity", kind="stable").groupby("metric")))
+            selectivity, area = by_metric["selectivity"]["score"], by_metric["hypervolume"].iloc[0]
+            largest = selectivity.iloc[-max(1, len(selectivity) // 4) :].median()
+            if largest <= max(selectivity.max() / 2, 0):
+                report.warn(
+                    f"{task}, {name}: selectivity collapses to {largest:.2f} in the most complex "
+                    f"{probe} probes (its peak is {selectivity.max():.2f}). Their accuracy may be "
+                    "the probe's own work."
+                )
+            summary.append(
+                {"task": task, "representation": name, "probe": probe}
+                | {"hypervolume": area["score"], "low": area["low"], "high": area["high"]}
+                | {"median accuracy": by_metric["accuracy"]["score"].median()}
+                | {"median selectivity": selectivity.median()}
+            )
+    report.results["summary"] += summary
+    report.show(pd.DataFrame(summary), printed=True)
+    for probe, rows in pd.DataFrame(summary).groupby("probe", sort=False):
+        best, *others = (row for _, row in rows.sort_values("hypervolume", ascending=False).iterrows())
+        clear = all(best["low"] > other["high"] for other in others)
+        lead = "" if not others else ", clear of the rest" if clear else ", within the others' intervals"
+        report.findings.append(
+            f"{task}, {probe} probes: {best['representation']} has {'the largest' if others else 'a'} "
+            f"hypervolume, {best['hypervolume']:.2f}{lead}. Its median accuracy is "
+            f"{best['median accuracy']:.2f} and its median selectivity {best['median selectivity']:.2f}."
+        )

@@ -1,0 +1,133 @@
+"""Representations and labels in files: delimited text, .npy and .safetensors."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import safetensors
+import safetensors.torch
+
+from cfinterp.errors import InputError, require
+from cfinterp.files import check_file
+from cfinterp.sheets import MISSING, Sheet, parse_number
+
+MAX_TEXT_BYTES, MAX_ARRAY_BYTES = 2**29, 2**32
+ARRAYS = (".npy", ".safetensors")
+LABEL_NAMES = ("label", "labels", "class", "target", "tag")
+
+
+def read_representation(path: Path, label_file: Path | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Features [rows, dim] and class numbers. Without `label_file`, labels are the last column."""
+    read = _from_arrays if path.suffix.lower() in ARRAYS else _from_text
+    features, labels = read(path, label_file is None)
+    if label_file is not None:
+        return features, read_labels(label_file, len(features), path)
+    return features, _classes(labels, path)
+
+
+def read_labels(path: Path, rows: int, partner: Path) -> np.ndarray:
+    """Class numbers from a file with one label for each of `partner`'s rows."""
+    if path.suffix.lower() in ARRAYS:
+        arrays = _arrays(path)
+        require(len(arrays) == 1, f"{path} must hold one array, not {', '.join(arrays)}.")
+        labels = list(enumerate(next(iter(arrays.values())).ravel().tolist(), start=1))
+    else:
+        labels = []
+        for line, cells in Sheet(path, MAX_TEXT_BYTES, "\t;,"):
+            require(not any(cells[1:]), f"{path}, line {line}: give one label a line.")
+            labels.append((line, cells[0]))
+        if len(labels) == rows + 1 and parse_number(labels[0][1]) is None:
+            labels = labels[1:]  # a header
+    require(
+        len(labels) == rows,
+        f"{path} has {len(labels):,} labels and {partner} has {rows:,} rows. Give one for each.",
+    )
+    return _classes(labels, path)
+
+
+def _classes(labels: list[tuple[int, Any]], path: Path) -> np.ndarray:
+    """Numbered as they first appear, so that renaming the classes changes no result."""
+    values = []
+    for line, label in labels:
+        number = parse_number(str(label))
+        require(
+            str(label).casefold() not in ("", "nan") and (number is None or number.is_integer()),
+            f"{path}, line {line}: the label is {label!r}. The last column must hold a whole number "
+            "or a name, unless label_location gives the labels.",
+        )
+        values.append(str(label) if number is None else str(int(number)))
+    codes, names = pd.factorize(np.array(values, dtype=object))
+    require(len(names) > 1, f"{path} has fewer than two classes, so there is nothing to predict.")
+    return codes
+
+
+def _from_text(path: Path, labelled: bool) -> tuple[np.ndarray, list[tuple[int, Any]]]:
+    sheet = Sheet(path, MAX_TEXT_BYTES)
+    rows = iter(sheet)
+    first = next(rows, (0, []))
+    names = [cell.casefold() for cell in first[1]]
+    width = max((i + 1 for i, name in enumerate(names) if name), default=0)
+    require(width > labelled, f"{path} needs columns of numbers, then a label. Check its separator.")
+    columns, label_at = list(range(width)), width - 1
+    start = int(names[0] in ("", "unnamed: 0", "index", "id"))
+    leading = names[start : width - labelled]
+    counting = len(leading) > 2 and leading == [str(i) for i in range(len(leading))]
+    if counting or all(parse_number(name) is None for name in leading):  # a header
+        columns = columns[start:]
+        label_at = next((i for i, name in enumerate(names) if name in LABEL_NAMES), label_at)
+    else:
+        rows = itertools.chain([first], rows)
+    columns = [i for i in columns if not labelled or i != label_at]
+    vectors, labels = [], []
+    for line, cells in rows:
+        require(
+            len(cells) >= width and not any(cells[width:]),
+            f"{path}, line {line}: {len(cells)} columns, where line {first[0]} has {width}.",
+        )
+        chosen = [cells[i] for i in columns]
+        try:
+            vector = np.array(chosen, dtype=np.float64)
+            sheet.number(next((cell for cell in chosen if "." in cell), "0"), line)  # notes the mark
+        except ValueError:
+            vector = np.array([sheet.number(cell, line) for cell in chosen])
+        if not (finite := np.abs(vector) < 3e38).all():
+            cell = chosen[finite.argmin()]
+            what = "is missing" if cell.casefold() in MISSING else "is out of range"
+            raise InputError(f"{path}, line {line}: a value ({cell!r}) {what}. Fill or drop the row.")
+        vectors.append(vector.astype(np.float32))
+        labels.append((line, cells[label_at]))
+    require(vectors and columns, f"{path} has a header but no rows of numbers.")
+    return np.stack(vectors), labels
+
+
+def _from_arrays(path: Path, labelled: bool) -> tuple[np.ndarray, list[tuple[int, Any]]]:
+    arrays = _arrays(path)
+    labels = next((arrays.pop(name) for name in LABEL_NAMES if name in arrays), None)
+    shapes = {name: list(array.shape) for name, array in arrays.items()}
+    features = next(iter(arrays.values()), np.zeros(0))
+    require(
+        len(arrays) == 1 and features.ndim == 2 and features.dtype.kind in "fiub" and features.size,
+        f'{path} must hold one [rows, dim] array of numbers, and may hold "labels"; it has {shapes}.',
+    )
+    if labels is None and labelled:
+        features, labels = features[:, :-1], features[:, -1]
+    require(
+        labels is None or labels.size == len(features),
+        f"{path} must have one label for each of its {len(features):,} rows.",
+    )
+    finite = np.isfinite(features).all(1)
+    require(finite.all(), f"{path}, row {finite.argmin() + 1}: NaN or infinity. Fill or drop it.")
+    return features, [] if labels is None else list(enumerate(labels.ravel().tolist(), start=1))
+
+
+def _arrays(path: Path) -> dict[str, np.ndarray]:
+    check_file(path, MAX_ARRAY_BYTES)
+    try:
+        if path.suffix.lower() == ".npy":
+            return {"array": np.lib.format.open_memmap(path, "r")}
+        tensors = safetensors.torch.load_file(path)
+    except (ValueError, EOFError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path} is truncated, or not a plain array ({error}). Save it again.") from None
+    return {k: (t.float() if t.is_floating_point() else t).numpy() for k, t in tensors.items()}

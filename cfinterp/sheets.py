@@ -1,0 +1,80 @@
+"""Delimited text as people save it: any common separator, title rows, blank rows, decimal commas."""
+
+import collections
+import csv
+import io
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from cfinterp.errors import InputError, require
+from cfinterp.files import read_text
+
+MISSING = {"", "na", "n/a", "nan", "null", "none", "-", "--", "–", "—", "#n/a"}
+Row = tuple[int, list[str]]
+"""A line's number in the file, from 1, and its cells."""
+
+
+class Sheet:
+    """A file's rows, from its header or first row of data on. Cells stay text until asked for."""
+
+    def __init__(self, path: Path, max_bytes: int, separators: str = "\t;|, ") -> None:
+        self.path, self._text = path, read_text(path, max_bytes)
+        require("\0" not in self._text, f"{path} is not a text file. Save it as CSV in UTF-8.")
+        declared = re.match(r"sep=(.)\n", self._text)
+        self._skip = int(bool(declared))
+        self._marks: dict[str, int] = {}
+        self.separator, self.width = separators[0], 1
+        for separator in declared[1] if declared else separators:
+            sample = itertools.islice(self._split(separator), 40)
+            widths = collections.Counter(len(cells) for _, cells in sample)
+            require(widths, f"{path} has no rows. Check that it was saved.")
+            width = max(widths, key=lambda each: (widths[each], each))
+            if width > 1:
+                self.separator, self.width = separator, width
+                break
+
+    def __iter__(self) -> Iterator[Row]:
+        def is_title(row: Row) -> bool:
+            filled = sum(map(bool, row[1]))
+            return self.width > 1 and (filled == 1 or (filled == 2 and self.width > 4))
+
+        return itertools.dropwhile(is_title, self._split(self.separator))
+
+    def _split(self, separator: str) -> Iterator[Row]:
+        reader = csv.reader(io.StringIO(self._text), delimiter=separator, skipinitialspace=True)
+        try:
+            for cells in itertools.islice(reader, self._skip, None):
+                if any(stripped := [cell.strip() for cell in cells]):
+                    yield reader.line_num, stripped
+        except csv.Error as error:
+            if "field larger" not in str(error):  # else a long line, under the wrong separator
+                raise InputError(f"{self.path}, line {reader.line_num}: {error}.") from None
+            yield reader.line_num, [""]
+
+    def number(self, cell: str, line: int) -> float:
+        """A cell's value, NaN if it is marked as missing. A percent sign is dropped."""
+        if cell.casefold() in MISSING:
+            return math.nan
+        value = parse_number(cell)
+        if value is None:
+            raise InputError(f"{self.path}, line {line}: {cell[:40]!r} is not a number. Correct it.")
+        for mark in ".,":
+            if mark in cell:
+                self._marks.setdefault(mark, line)
+        require(
+            len(self._marks) < 2,
+            f"{self.path} has numbers with a point (line {self._marks.get('.')}) and with a comma "
+            f"(line {self._marks.get(',')}). Use one decimal mark and no thousands separator.",
+        )
+        return value
+
+
+def parse_number(cell: str) -> float | None:
+    """The number that `cell` spells, with either decimal mark; None if it spells none."""
+    try:
+        return float(cell.replace("−", "-").replace(",", ".").removesuffix("%").replace("_", "x"))
+    except ValueError:
+        return None
