@@ -16,7 +16,8 @@ from cfinterp.hooks.replay import Metric, checked, replays
 from cfinterp.hooks.sites import Head, check_heads, check_layers, check_sites, hook_name
 from cfinterp.models import Model
 from cfinterp.models.lens import Lens, attached
-from cfinterp.models.running import RUNNING, Prompts, as_batch, lens_of
+from cfinterp.models.model import RUNNING
+from cfinterp.models.running import Prompts, as_batch, lens_of
 from cfinterp.stats import mean_interval
 
 
@@ -115,13 +116,10 @@ def ablate(
             activation: Float[Tensor, "batch ..."], hook: Any
         ) -> Float[Tensor, "batch ..."]:
             chunk = RUNNING.get()
-            if chunk is not None and chunk.rows is not None:
-                rows, real = chunk.rows, chunk.real_tokens
-            else:  # the user's own call, whose padding is unknown
-                rows, real = (
-                    torch.arange(len(activation)),
-                    activation.new_zeros(activation.shape[:2]).bool(),
-                )
+            rows = None if chunk is None else chunk.rows
+            rows = torch.arange(len(activation)) if rows is None else rows
+            # In a call made straight to the lens, the padding is unknown.
+            real = activation.new_zeros(activation.shape[:2]).bool() if chunk is None else chunk.real_tokens
             return Edit(*key, replacements.get(key, rows, real), parts[key]).apply(activation)
 
         return replace
@@ -160,7 +158,8 @@ def ablation_sweep(
         intact.append(measure(replay.outputs, chunk))
         cells = [[Edit("z", layer, values["z", layer], [head])] for layer, head in chosen]
         ablated.append(replay.measure(cells, measure))
-    baseline = torch.cat(intact)
-    effect, low, high = mean_interval(torch.cat(ablated) - baseline[:, None], seed).numpy()
+    scored = (prompts.total_weights > 0) | (metric is not None)  # an error needs something to read
+    baseline, values = (torch.cat(part)[scored.to(part[0].device)] for part in (intact, ablated))
+    effect, low, high = mean_interval(values - baseline[:, None], seed).numpy()
     table = pd.DataFrame(chosen, columns=["layer", "head"])
     return table.assign(effect=effect, low=low, high=high, baseline=baseline.mean().item())

@@ -60,6 +60,16 @@ class Replay:
             cells, lambda tiled: observe(self.model, tiled, [key], lambda _, a: a)[key], torch.clone
         )
 
+    def check_live(self, site: str, layer: int) -> None:
+        """Refuse a q, k or v whose edits this model discards, which would read as no effect."""
+        before, after = self.record([[Edit(site, layer, torch.tensor(v))] for v in (0.0, 1.0)], ("z", layer))
+        if site == "k":  # equal keys all give uniform attention, so compare with the real ones
+            [before] = self.record([[]], ("z", layer))
+        require(
+            not torch.equal(before, after) or self.chunk.length == 1,
+            f"This model discards edits to {site}. Patch z or the residual stream instead.",
+        )
+
     def _each(
         self,
         cells: Sequence[Sequence[Edit]],

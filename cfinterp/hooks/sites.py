@@ -27,6 +27,10 @@ SITES = {
     "resid_post": "hook_resid_post",
 }
 """Each site's TransformerLens hook within a block."""
+HEAD_SITES = ("q", "k", "v", "z")
+"""The sites of shape [batch, pos, head, d_head]."""
+READ_ONLY = ("pattern", "resid_mid", "mlp_pre")
+"""Some TransformerLens models discard an edit here, or pass it along one branch only."""
 
 Head = tuple[int, int]
 Positions = str | int | Sequence[int] | Shaped[Tensor, "..."] | None
@@ -48,6 +52,11 @@ def check_sites(lens: Lens, sites: Iterable[str]) -> None:
     present = sites_of(lens)
     for site in sites:
         require_choice("site", site, present)
+
+
+def check_editable(lens: Lens, site: str) -> None:
+    """Refuse a site that this model lacks, or at which an edit cannot be trusted."""
+    require_choice("site to edit", site, [name for name in sites_of(lens) if name not in READ_ONLY])
 
 
 def hook_name(site: str, layer: int) -> str:

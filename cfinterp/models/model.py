@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,9 @@ from cfinterp.models.lens import Lens, attached, build_lens
 from cfinterp.models.read_in import token_ids
 from cfinterp.models.recurrent import FusedRecurrent
 from cfinterp.tasks import Batch, Spec
+
+RUNNING: ContextVar[Batch | None] = ContextVar("running", default=None)
+"""The prompts now in a model, so that a hook can tell which it is looking at."""
 
 
 class Model(nn.Module):
@@ -80,8 +84,12 @@ class Model(nn.Module):
         check_tokens(self.lens, ids)
         if not batch.real_tokens[:, 0].all():
             raise InputError("cfinterp's own models take padding on the right only; move it there.")
-        with self._feeding(batch):
-            result = call(ids, **options)
+        token = RUNNING.set(batch)
+        try:
+            with self._feeding(batch):
+                result = call(ids, **options)
+        finally:
+            RUNNING.reset(token)
         scale = self.spec.output_scale if options.get("stop_at_layer") is None else 1.0
         if isinstance(result, tuple):
             return (result[0] * scale, *result[1:])

@@ -5,7 +5,6 @@ A chunk is sized so that one layer's activations take about `CHUNK_BYTES`.
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,16 +13,13 @@ from torch import Tensor
 
 from cfinterp.errors import InputError, require
 from cfinterp.models.lens import Lens, modules_of
-from cfinterp.models.model import Model, check_tokens
+from cfinterp.models.model import RUNNING, Model, check_tokens
 from cfinterp.tasks.batch import Batch, take
 
 CHUNK_BYTES = {"cpu": 2**26, "other": 2**30}
 
 Prompts = Batch | Shaped[Tensor, "..."] | str | Sequence[str]
 """A batch, token ids [batch, pos], or text for a model that has a tokenizer."""
-
-RUNNING: ContextVar[Batch | None] = ContextVar("running", default=None)
-"""The chunk now in the model, so that a hook can tell which prompts it is looking at."""
 
 
 def lens_of(model: Model | Lens) -> Lens:

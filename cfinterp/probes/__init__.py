@@ -4,6 +4,7 @@ from cfinterp.probes.bank import Bank, FittedProbe, fit, fit_bank, load
 from cfinterp.probes.custom import ModuleProbe
 from cfinterp.probes.experiment import Options
 from cfinterp.probes.logistic import Logistic
+from cfinterp.probes.mediation import mediate
 from cfinterp.probes.metrics import Metric
 from cfinterp.probes.mlp import MLP
 from cfinterp.probes.nuclear import Nuclear
@@ -23,5 +24,6 @@ __all__ = [
     "fit",
     "fit_bank",
     "load",
+    "mediate",
     "register",
 ]

@@ -72,6 +72,11 @@ class FittedProbe:
         return self._fitted.labellings[0].classes
 
     @property
+    def centre(self) -> Float[Tensor, " dim"]:
+        """The mean training activation; zero for a probe that does not standardise."""
+        return self._fitted.frame["centre"][0, 0]
+
+    @property
     def directions(self) -> Float[Tensor, "output dim"]:
         """For a linear probe, how each output changes with the raw activation."""
         frame = self._fitted.frame

@@ -40,7 +40,7 @@ _SDE = Config(
 )
 
 PRESETS = {
-    "regression-quick": Config(Regression(long_bias=1.0), _REGRESSION, steps=4000, muon_lr=0.007),
+    "regression-quick": Config(Regression(long_bias=1.0, first_noise=6.0), _REGRESSION, steps=3000, muon_lr=0.007),
     "regression": Config(
         Regression(n_max=50, groups=8, long_bias=1.0),
         _REGRESSION,
@@ -49,9 +49,9 @@ PRESETS = {
         log_every=500,
     ),
     "regression-5d": Config(
-        Regression(dim=5, n_max=50, groups=8, long_bias=1.0),
-        replace(_REGRESSION, d_model=96),
-        steps=18_000,
+        Regression(dim=5, n_max=50, groups=8, long_bias=1.0, first_noise=6.0),
+        replace(_REGRESSION, d_model=96, n_heads=6),
+        steps=20_000,
         batch_size=12,
         log_every=500,
     ),

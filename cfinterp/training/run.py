@@ -16,7 +16,7 @@ from cfinterp.models.running import as_batch, read
 from cfinterp.stats import Estimate
 from cfinterp.tasks import Batch, Task
 from cfinterp.training.config import Config
-from cfinterp.training.folder import CONFIG, LOG, RunFolder
+from cfinterp.training.folder import CONFIG, CURVES, LOG, RunFolder
 
 BUNDLED = Path(__file__).parent.parent / "pretrained"
 
@@ -48,6 +48,10 @@ class Run:
     def checkpoints(self) -> list[int]:
         """The steps that `load(step=...)` can open."""
         return RunFolder(self.path).checkpoints
+
+    def curves(self, name: str) -> pd.DataFrame:
+        """A table that a bundled run keeps in place of its checkpoints; empty if there is none."""
+        return RunFolder(self.path).table(f"{CURVES}/{name}.csv")
 
     def predict(self, batch: Batch) -> Float[Tensor, "batch ..."]:
         """The model's answers, in the task's units or as logits. Attached hooks apply."""

@@ -13,7 +13,7 @@ from cfinterp.errors import require, require_choice
 from cfinterp.options import at_least
 from cfinterp.stats import Estimate, estimate, mean_interval
 from cfinterp.tasks import draws
-from cfinterp.tasks.base import Predictor, Spec, Task
+from cfinterp.tasks.base import Pairs, Predictor, Spec, Task
 from cfinterp.tasks.batch import Batch, Relation, take
 from cfinterp.tasks.gridworld import world
 from cfinterp.tasks.gridworld.world import ACTIONS, BASELINES, STOP, SYMBOLS, State
@@ -31,6 +31,7 @@ class GridWorld(Task):
     """A start state and a program cause every later state. Only the first and last are shown."""
 
     name = "gridworld"
+    variables = ("program", "start")
 
     order: Literal["forward", "synthesis"] = "forward"
     """forward: start and program, then the final pose. synthesis: start and end, then the program."""
@@ -103,6 +104,15 @@ class GridWorld(Task):
         _check_dynamics(dynamics)
         start = world.read(batch.latents["grids"][:, :, 0])
         return self._latents(self._run(start, batch.latents["program"], dynamics))
+
+    def make_pairs(self, size: int, variable: str, seed: int, n: int) -> Pairs:
+        """The source runs another program from the same start, or the same from another."""
+        require(self.order == "forward", "A synthesis prompt shows its own answer, so it has no pairs.")
+        base = self.sample(size, seed, n)
+        other = self.generate(size, seeded("pairs", seed, device=self.device), n)
+        start, program = (base, other) if variable == "program" else (other, base)
+        state = world.read(start.latents["grids"][:, :, 0])
+        return Pairs.of(variable, base, self._ask(state, program.latents["program"], show_end=True))
 
     def training_batch(self, size: int, generator: torch.Generator, progress: float) -> Batch:
         """In the forward order, several programs after one grid, read at every allowed length."""
@@ -231,10 +241,15 @@ class GridWorld(Task):
     def _random(
         self, generator: torch.Generator, n: Int[Tensor, " batch"], longest: int, show_end: bool
     ) -> Batch:
-        size, step = len(n), torch.arange(longest + 1, device=n.device)
-        acting = step[:-1] < n[:, None]
-        start = world.random_states(generator, self.side, size, self.n_pairs)
-        program = self._actions(generator, size, longest).masked_fill(~acting, STOP)
+        start = world.random_states(generator, self.side, len(n), self.n_pairs)
+        over = torch.arange(longest, device=n.device) >= n[:, None]
+        program = self._actions(generator, len(n), longest).masked_fill(over, STOP)
+        return self._ask(start, program, show_end)
+
+    def _ask(self, start: State, program: Int[Tensor, "batch steps"], show_end: bool) -> Batch:
+        acting = program != STOP
+        size, n = len(program), acting.sum(1)
+        step = torch.arange(program.shape[1] + 1, device=n.device)
         latents = self._latents(self._run(start, program, self.dynamics))
         grids = latents["grids"]
         if self.order == "forward":
