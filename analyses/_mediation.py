@@ -32,7 +32,7 @@ class Scale:
 
 SCALES = {
     "smoke": Scale(120, {"main": 600, "no_dropout": 600}),
-    "quick": Scale(4000, {"main": 50_000, "no_dropout": 100_000}),
+    "quick": Scale(3000, {"main": 42_000, "no_dropout": 84_000}),
     "paper": Scale(33_334, {"main": None, "no_dropout": None}),
 }
 

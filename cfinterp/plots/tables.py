@@ -167,6 +167,29 @@ def head_scatter(
     return styled(figure, title)
 
 
+def bars(table: pd.DataFrame, value: str, name: str, *, marked: str | None = None) -> go.Figure:
+    """A horizontal bar a row, with the one named `marked` in another colour."""
+    _check(table, [value, name])
+    colours = [COLOURS[int(each == marked)] for each in table[name]]
+    trace = go.Bar(x=table[value], y=table[name].map(plain), orientation="h", marker_color=colours)
+    figure = go.Figure(trace).update_xaxes(title=plain(value)).update_yaxes(autorange="reversed")
+    return styled(figure, None, 130 + 28 * len(table))
+
+
+def fits(table: pd.DataFrame, x: str, y: str, *, line: str, panel: str) -> go.Figure:
+    """Points, with curves through the rows whose `fit` is True."""
+    _check(table, [x, y, line, panel, "fit"])
+    figure, panels, rows = _panels(table, panel, 3)
+    for index, (part, cell) in enumerate(panels):
+        for (name, own), colour in zip(part.groupby(line), itertools.cycle(COLOURS)):
+            for is_fit, points in own.groupby("fit"):
+                look = {"mode": "lines" if is_fit else "markers", "marker": {"color": colour, "size": 4}}
+                legend = {"name": plain(name), "showlegend": bool(is_fit) and index == 0}
+                figure.add_scatter(x=points[x], y=points[y], **look, **legend, **cell)
+    figure.update_xaxes(title=plain(x), title_standoff=4).update_yaxes(title=plain(y), col=1)
+    return styled(figure, None, 110 + 250 * rows)
+
+
 def _check(table: pd.DataFrame, names: Iterable[str | None]) -> None:
     require(len(table), "The table has no rows, so there is nothing to draw.")
     for name in filter(None, names):

@@ -4,6 +4,7 @@ Every setting, site and labelling sees the same minibatches, so comparisons are 
 settings are laid side by side along the labelling axis, whose entries are then called members.
 """
 
+import contextlib
 import itertools
 import math
 from abc import abstractmethod
@@ -16,7 +17,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from cfinterp.devices import seeded
+from cfinterp.devices import has_fast_bfloat16, seeded
 from cfinterp.errors import InputError, require
 from cfinterp.options import at_least
 from cfinterp.probes.base import Params, Probe, Problem, row_losses
@@ -58,6 +59,8 @@ class DescentProbe(Probe):
     """AdamW's decay."""
     cuts: tuple[float, ...] = ()
     """Shares of training at which the rate falls tenfold."""
+    mixed_precision: bool = False
+    """Train with bfloat16 products where the device has them. It pays for wide hidden layers."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,7 +87,7 @@ class DescentProbe(Probe):
         alike = defaultdict(list)
         for index, probe in enumerate(settings):
             schedule = (probe.epochs, probe.batch_size, probe.lr, probe.weight_decay, probe.cuts)
-            alike[probe.structure, schedule].append(index)
+            alike[probe.structure, schedule, probe.mixed_precision].append(index)
         fitted: dict[int, Params] = {}
         for indices in alike.values():
             team = cls.team([settings[index] for index in indices], problem)
@@ -102,12 +105,14 @@ def _descend(team: Team, schedule: DescentProbe, problem: Problem, count: int) -
         trained, schedule.lr, weight_decay=schedule.weight_decay, fused=True
     )
     batches = math.ceil(x.shape[1] / schedule.batch_size)
-    steps = itertools.count()
+    steps, half = itertools.count(), schedule.mixed_precision and has_fast_bfloat16(device)
 
     def losses(
         rows: Tensor, y: Tensor, noise: torch.Generator | None
     ) -> Float[Tensor, "site member rows"]:
-        return row_losses(team.forward(rows, noise).unflatten(1, (count, -1)), y).flatten(1, 2)
+        with torch.autocast(device.type, torch.bfloat16) if half else contextlib.nullcontext():
+            outputs = team.forward(rows, noise)
+        return row_losses(outputs.float().unflatten(1, (count, -1)), y).flatten(1, 2)
 
     best = {name: tensor.detach().clone() for name, tensor in team.params.items()}
     least = x.new_full((len(x), count * len(problem.y)), torch.inf)

@@ -52,7 +52,7 @@ def paper_probes(rows: int, training: str = "main", examples: int | None = None)
     dropout, batch_size, usual = TRAININGS[training]
     schedule: dict[str, Any] = {"batch_size": batch_size, "lr": 0.01, "weight_decay": 1e-4}
     schedule |= {"epochs": max(1, round((examples or usual) / rows)), "cuts": (0.75, 0.9)}
-    return {name: MLP(hidden, dropout, True, **schedule) for name, hidden in PAPER_PROBES.items()}
+    return {name: MLP(hidden, dropout, True, mixed_precision=bool(hidden), **schedule) for name, hidden in PAPER_PROBES.items()}
 
 
 @torch.no_grad()

@@ -75,7 +75,7 @@ def _forward(
             training = masks is not None and h.shape[-1] > 1
             h = F.batch_norm(flat, mean, variance, gain, shift, training).view(h.shape)
         if masks is not None and (mask := masks[layer]) is not None:
-            h = h * mask
+            h = h * mask.to(h.dtype)
         h = (params[f"weight{layer + 1}"] @ h).add_(params[f"bias{layer + 1}"])
     return h
 
