@@ -10,13 +10,26 @@ from cfinterp.plots.graphs import Edge, graph
 from cfinterp.plots.tables import bars, fits
 
 
-def draw_stability(report: plots.Report, fitted: Hierarchy, found: Stability, changes: pd.DataFrame) -> None:
+def draw_stability(
+    report: plots.Report, fitted: Hierarchy, found: Stability, changes: pd.DataFrame
+) -> None:
     """The order, with words that follow from how often it survives."""
     order, median = " → ".join(fitted.factors), float(np.median(found.shuffled))
-    verdict = "is stable" if found.survival >= 0.9 else "is uncertain" if found.survival >= 0.5 else "does not survive resampling"
+    verdict = (
+        "is stable"
+        if found.survival >= 0.9
+        else "is uncertain"
+        if found.survival >= 0.5
+        else "does not survive resampling"
+    )
     commonest = found.places.sort_values("share").groupby("place").last()
-    places = "; ".join(f"place {place} is {row['benchmark']} in {row['share']:.0%}" for place, row in commonest.iterrows())
-    evidence = "lower than chance explains" if found.p_value <= 0.05 else "no evidence of a hierarchy"
+    places = "; ".join(
+        f"place {place} is {row['benchmark']} in {row['share']:.0%}"
+        for place, row in commonest.iterrows()
+    )
+    evidence = (
+        "lower than chance explains" if found.p_value <= 0.05 else "no evidence of a hierarchy"
+    )
     report.findings[:0] = [
         f"The best order, root first, is {order}, with MIC {fitted.mic:.4f} ({fitted.method} search)"
         + ("." if np.isnan(fitted.runner_up) else f"; the runner-up has {fitted.runner_up:.4f}."),
@@ -26,13 +39,21 @@ def draw_stability(report: plots.Report, fitted: Hierarchy, found: Stability, ch
         f"(p = {found.p_value:.3f}).",
     ]
     if len(changes):
-        report.findings.append(f"The order is the same after {changes['same_order'].sum()} of {len(changes)} changes of one base.")
+        report.findings.append(
+            f"The order is the same after {changes['same_order'].sum()} of {len(changes)} changes of one base."
+        )
     if gaussian := fitted.gaussian_bases:
-        report.warn(f"The sources of {', '.join(gaussian)} look Gaussian, so their order is not identified.")
+        report.warn(
+            f"The sources of {', '.join(gaussian)} look Gaussian, so their order is not identified."
+        )
     if fitted.unconverged:
         report.warn(f"ICA did not converge for {', '.join(fitted.unconverged)}.")
     report.results |= {"survival": found.survival, "runner_up": fitted.runner_up, "gap": found.gap}
-    report.results |= {"shuffled_median_mic": median, "shuffled_p": found.p_value, "gaussian_bases": gaussian}
+    report.results |= {
+        "shuffled_median_mic": median,
+        "shuffled_p": found.p_value,
+        "gaussian_bases": gaussian,
+    }
     report.tables |= {"orders": found.orders, "sensitivity": changes}
     report.section(
         "Does the order hold up?",
@@ -51,10 +72,17 @@ def draw_graphs(report: plots.Report, fitted: Hierarchy, edges: pd.DataFrame) ->
     nodes = {name: (float(i), 0.9 * (i % 2) + 0.25 * (i // 3)) for i, name in enumerate(names)}
     for base, rows in edges.groupby("base", sort=False):
         arrows = [
-            Edge(by_label[r["source"]], by_label[r["target"]], r["weight"], f"{r['weight']:.2f} [{r['low']:.2f}, {r['high']:.2f}]")
+            Edge(
+                by_label[r["source"]],
+                by_label[r["target"]],
+                r["weight"],
+                f"{r['weight']:.2f} [{r['low']:.2f}, {r['high']:.2f}]",
+            )
             for r in rows.to_dict("records")
         ]
-        figures.append(graph(nodes, arrows, title=f"{base}: inexactness {fitted.inexactness[str(base)]:.4f}"))
+        figures.append(
+            graph(nodes, arrows, title=f"{base}: inexactness {fitted.inexactness[str(base)]:.4f}")
+        )
     report.section(
         "The graph of each base",
         "An edge is the change in its target for one point of its source. Its interval takes the fitted "
@@ -63,11 +91,18 @@ def draw_graphs(report: plots.Report, fitted: Hierarchy, edges: pd.DataFrame) ->
     )
     if "true" in edges:
         report.show(edges)
-    unmixing = pd.DataFrame(fitted.unmixing, pd.Index(names, name="factor"), fitted.groups.benchmarks)
+    unmixing = pd.DataFrame(
+        fitted.unmixing, pd.Index(names, name="factor"), fitted.groups.benchmarks
+    )
     weights = unmixing.reset_index().melt("factor", var_name="benchmark", value_name="weight")
     moves = pd.concat({name: fitted.intervene(i) for i, name in enumerate(names)}, names=["factor"])
     moves = moves.reset_index().melt(["factor", "base"], var_name="benchmark", value_name="change")
-    report.tables |= {"edges": edges, "unmixing": weights, "interventions": moves, "factor_scores": fitted.scores.reset_index()}
+    report.tables |= {
+        "edges": edges,
+        "unmixing": weights,
+        "interventions": moves,
+        "factor_scores": fitted.scores.reset_index(),
+    }
     report.section(
         "Factors and benchmarks",
         "Each factor as a weighted sum of benchmarks, then the predicted change in each benchmark when "
@@ -94,14 +129,25 @@ def draw_scaling(report: plots.Report, models: pd.DataFrame, benchmarks: list[st
     laws = report.tables["scaling"] = capabilities.scaling_laws(models, benchmarks)
     across, parts = np.linspace(models["compute"].min(), models["compute"].max(), 60), []
     for row in laws.to_dict("records"):
-        title = f"{row['benchmark']}: R² {row['r2']:.2f}" + ("" if row["identified"] else ", not identified")
+        title = f"{row['benchmark']}: R² {row['r2']:.2f}" + (
+            "" if row["identified"] else ", not identified"
+        )
         for tuned, own in models.groupby("tuned"):
             curve = law(across, tuned, np.nan_to_num([row[name] for name in PARAMETERS]))
-            for is_fit, x, y in ((False, own["compute"], own[row["benchmark"]]), (True, across, curve)):
+            for is_fit, x, y in (
+                (False, own["compute"], own[row["benchmark"]]),
+                (True, across, curve),
+            ):
                 kind = "fine-tuned" if tuned else "pretrained"
-                parts.append(pd.DataFrame({"compute": x, "score": y, "fit": is_fit, "kind": kind, "panel": title}))
+                parts.append(
+                    pd.DataFrame(
+                        {"compute": x, "score": y, "fit": is_fit, "kind": kind, "panel": title}
+                    )
+                )
     if len(loose := laws.loc[~laws["identified"], "benchmark"]):
-        report.warn(f"The scaling law is not identified for {', '.join(loose)}; do not quote its parameters.")
+        report.warn(
+            f"The scaling law is not identified for {', '.join(loose)}; do not quote its parameters."
+        )
     report.section(
         "Scaling laws",
         f"L / (1 + exp(-k (x - x0))) + b + c T on {len(models)} official models, where x is log10(6 × "

@@ -13,23 +13,41 @@ DRAWN = 0.1
 """The share of the effect from which a path is drawn."""
 
 
-def draw_edges(report: plots.Report, subject: Subject, pairs: Pairs, members: pd.DataFrame, seed: int) -> None:
+def draw_edges(
+    report: plots.Report, subject: Subject, pairs: Pairs, members: pd.DataFrame, seed: int
+) -> None:
     """Patch every path between the circuit's heads, and draw those that matter."""
     heads, parts = heads_of(members), []
     for receiver in [*heads, None]:
         senders = [head for head in heads if receiver is None or head[0] < receiver[0]]
         for name in (INPUTS if receiver else ["v"]) if senders else []:
             found = hooks.path_patch(
-                subject.model, pairs.base[:128], pairs.source[:128], receiver=receiver, input=name, senders=senders, seed=seed
+                subject.model,
+                pairs.base[:128],
+                pairs.source[:128],
+                receiver=receiver,
+                input=name,
+                senders=senders,
+                seed=seed,
             )
             target = "{}.{}".format(*receiver) if receiver else "output"
-            parts.append(found.assign(source=found.apply(head_name, axis=1), target=target, input=name if receiver else None))
-    edges = pd.concat(parts, ignore_index=True)[["source", "target", "input", "effect", "low", "high"]]
+            parts.append(
+                found.assign(
+                    source=found.apply(head_name, axis=1),
+                    target=target,
+                    input=name if receiver else None,
+                )
+            )
+    edges = pd.concat(parts, ignore_index=True)[
+        ["source", "target", "input", "effect", "low", "high"]
+    ]
     report.tables["edges"] = edges
     strong = edges[(edges["effect"].abs() >= DRAWN) & (edges["low"] * edges["high"] > 0)]
 
     shown = members.assign(name=members.apply(head_name, axis=1))
-    labels = dict(zip(shown["name"], shown["name"] + " " + shown["role"], strict=True)) | {"output": "output"}
+    labels = dict(zip(shown["name"], shown["name"] + " " + shown["role"], strict=True)) | {
+        "output": "output"
+    }
     rows = [list(own) for _, own in shown.groupby("layer")["name"]] + [["output"]]
     nodes = {  # rows are staggered, so that a long arrow does not pass through a node
         labels[name]: (place - len(row) / 2 + 0.45 * (level % 2) + 0.12 * level, level)
@@ -58,7 +76,9 @@ def draw_edges(report: plots.Report, subject: Subject, pairs: Pairs, members: pd
         "effect or more. Paths may pass through MLPs, and need not add up to 1.",
         graph(nodes, arrows),
     )
-    report.show(shown.assign(head=shown["name"])[["head", "role", "effect", "low", "high"]], printed=True)
+    report.show(
+        shown.assign(head=shown["name"])[["head", "role", "effect", "low", "high"]], printed=True
+    )
 
 
 def draw_interchange(report: plots.Report, subject: Subject, size: int, n: int, seed: int) -> None:
@@ -76,5 +96,7 @@ def draw_interchange(report: plots.Report, subject: Subject, size: int, n: int, 
         "one variable. The score is how far the output moves to the answer that the causal model "
         "gives: 1 if that place carries the variable, 0 if none of it. The ceiling is the score of "
         "swapping the whole prompt.",
-        plots.heatmap(table.assign(panel=panels), x="position", panel="panel", limits=(0.0, 1.0), columns=2),
+        plots.heatmap(
+            table.assign(panel=panels), x="position", panel="panel", limits=(0.0, 1.0), columns=2
+        ),
     )

@@ -11,8 +11,8 @@ import pandas as pd
 
 import cfinterp
 from analyses._study import StudyOptions
-from cfinterp.commands import working
 from cfinterp import Config, plots
+from cfinterp.commands import working
 from cfinterp.devices import describe_device, resolve_device
 from cfinterp.errors import require
 from cfinterp.plots.report import installed_versions
@@ -71,7 +71,9 @@ def comparison(
     """The study's table of errors, and a report that says where the table came from."""
     if options.scale is None:
         asked = options.seed or options.seeds or options.runs or options.workers or options.ray
-        require(not asked, "The stored results are fixed. To train with these options, add --scale.")
+        require(
+            not asked, "The stored results are fixed. To train with these options, add --scale."
+        )
         errors = pd.read_csv(STORED / name / "errors.csv", dtype={"seed": "Int64"})
         origin = json.loads((STORED / name / "results.json").read_bytes())["provenance"]
     else:
@@ -108,7 +110,11 @@ def _measure(
     workers = options.workers or (1 if scale == "smoke" and not options.ray else None)
     _announce([config for _, config in plan], root, options, workers)
     runs = cfinterp.sweep(
-        [config for _, config in plan], root, device=options.device, workers=workers, ray=options.ray
+        [config for _, config in plan],
+        root,
+        device=options.device,
+        workers=workers,
+        ray=options.ray,
     ).set_index("run")
 
     working("Evaluating")
@@ -116,7 +122,9 @@ def _measure(
     for variant, config in plan:
         outcome = runs.loc[run_name(config)]
         if outcome["status"] == "failed":
-            failed.append(f"{variant.task} {variant.name}, seed {config.seed}. {outcome['message']}")
+            failed.append(
+                f"{variant.task} {variant.name}, seed {config.seed}. {outcome['message']}"
+            )
         else:
             run = cfinterp.load(root / run_name(config), device=options.device)
             rows += _rows(variant, run, prompts, options.seed)
@@ -130,10 +138,14 @@ def _measure(
         "prompts": prompts,
         "failed": failed,
         "training_seconds": round(runs["seconds"].sum()),
-        "hardware": "a Ray cluster" if options.ray else describe_device(resolve_device(options.device)),
+        "hardware": "a Ray cluster"
+        if options.ray
+        else describe_device(resolve_device(options.device)),
         "date": datetime.date.today().isoformat(),
         "versions": installed_versions(),
-        "configs": {f"{v.task}/{v.name}/{run_name(v.config)}": v.config.to_dict() for v in variants},
+        "configs": {
+            f"{v.task}/{v.name}/{run_name(v.config)}": v.config.to_dict() for v in variants
+        },
     }
 
 
@@ -142,7 +154,11 @@ def _announce(configs: list[Config], root: Path, options: Options, workers: int 
     at_once = len(slots(options.device, workers, 4))
     each = {config: estimate_seconds(config, options.device, at_once) for config in set(left)}
     seconds = sum(map(each.__getitem__, left))
-    size, unit = next(u for u in ((3600, "hours"), (60, "minutes"), (1, "seconds")) if seconds >= 2 * u[0] or u[0] == 1)
+    size, unit = next(
+        u
+        for u in ((3600, "hours"), (60, "minutes"), (1, "seconds"))
+        if seconds >= 2 * u[0] or u[0] == 1
+    )
     print(
         f"{len(set(configs))} runs, {len(left)} still to train. Estimated time on this machine: "
         f"about {seconds / size:,.0f} {unit}.",

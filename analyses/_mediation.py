@@ -46,13 +46,16 @@ class Prober:
         self.step = torch.arange(1, task.n_probe + 1).repeat(len(self.batch))
         self.groups = torch.arange(len(self.batch)).repeat_interleave(task.n_probe)
         self.bound = (self.step >= task.n_min) & (self.step <= task.n_max)
-        require(not self.bound.all(), "Training covered every step of this run, so no state is free.")
+        require(
+            not self.bound.all(), "Training covered every step of this run, so no state is free."
+        )
         ranges = {"early": self.step < task.n_min, "late": self.step > task.n_max}
         self.ranges = {name: rows for name, rows in ranges.items() if rows.any()}
         self.labels = {name: self.batch.latents[name].flatten() for name in LABELS}
         # A baseline permutes the effects that this run was trained on, whatever those were.
         self.dynamics = {
-            name: tuple(effects[ACTIONS.index(own)] for own in task.dynamics) for name, effects in BASELINES.items()
+            name: tuple(effects[ACTIONS.index(own)] for own in task.dynamics)
+            for name, effects in BASELINES.items()
         }
 
     def layer_mean(self, run: cfinterp.Run) -> dict[Site, Tensor]:
@@ -61,19 +64,39 @@ class Prober:
         means = [torch.stack(list(part.values())).mean(0) for part in parts]
         return {Site("layer_mean"): torch.cat(means).flatten(0, 1)}
 
-    def mediate(self, features: Any, baselines: Iterable[str], training: str = "main", **options: Any) -> pd.DataFrame:
+    def mediate(
+        self, features: Any, baselines: Iterable[str], training: str = "main", **options: Any
+    ) -> pd.DataFrame:
         """`probes.mediate` on these programs."""
-        relabelled = {name: self.task.relabel(self.batch, self.dynamics[name]) for name in baselines}
-        others = {name: {k: latents[k].flatten() for k in LABELS} for name, latents in relabelled.items()}
-        defaults = {"groups": self.groups, "ranges": self.ranges, "examples": self.scale.examples[training]}
-        table = probes.mediate(features, self.labels, others, self.bound, training=training, seed=self.seed, **defaults | options)
+        relabelled = {
+            name: self.task.relabel(self.batch, self.dynamics[name]) for name in baselines
+        }
+        others = {
+            name: {k: latents[k].flatten() for k in LABELS} for name, latents in relabelled.items()
+        }
+        defaults = {
+            "groups": self.groups,
+            "ranges": self.ranges,
+            "examples": self.scale.examples[training],
+        }
+        table = probes.mediate(
+            features,
+            self.labels,
+            others,
+            self.bound,
+            training=training,
+            seed=self.seed,
+            **defaults | options,
+        )
         return table.assign(training=training)
 
     def maps(self, run: cfinterp.Run) -> pd.DataFrame:
         """The linear probe on each layer and head, against the cycle."""
         sites = ["resid_post"] if run.config.model.recurrent else ["resid_post", "z"]
         features = {}
-        for (site, layer), tensor in hooks.collect(run.model, self.batch, sites, "actions", max_bytes=2**35).items():
+        for (site, layer), tensor in hooks.collect(
+            run.model, self.batch, sites, "actions", max_bytes=2**35
+        ).items():
             rows = tensor.flatten(0, 1)
             heads = enumerate(rows.unbind(1)) if site == "z" else [(None, rows)]
             features |= {Site(site, layer, head): part for head, part in heads}
@@ -86,7 +109,10 @@ class Prober:
         for step in steps:
             working(f"Probing step {step}")
             features = self.layer_mean(cfinterp.load(run.path, step=step, device=run.model.device))
-            both = self.mediate(features, PAPER_BASELINES), self.mediate(features, ["cycle"], "no_dropout")
+            both = (
+                self.mediate(features, PAPER_BASELINES),
+                self.mediate(features, ["cycle"], "no_dropout"),
+            )
             tables.append(pd.concat(both).assign(step=step))
         return pd.concat(tables, ignore_index=True)
 

@@ -18,11 +18,18 @@ FIGURES = (
 )
 
 
-def draw_final(report: plots.Report, final: pd.DataFrame, untrained: pd.DataFrame, task: GridWorld) -> None:
+def draw_final(
+    report: plots.Report, final: pd.DataFrame, untrained: pd.DataFrame, task: GridWorld
+) -> None:
     """The four measurements of the final weights, beside the untrained copy and the majority class."""
     mean, blank = (rows_of(table, **HEADLINE, target="mean") for table in (final, untrained))
-    heading = rows_of(final, **HEADLINE, target="heading", measurement="deductive_knowledge").iloc[0]
-    listed = "; ".join(f"{r['measurement'].replace('_', ' ')} {figure_of(r, 'mediated'):.3f}" for _, r in mean.iterrows())
+    heading = rows_of(final, **HEADLINE, target="heading", measurement="deductive_knowledge").iloc[
+        0
+    ]
+    listed = "; ".join(
+        f"{r['measurement'].replace('_', ' ')} {figure_of(r, 'mediated'):.3f}"
+        for _, r in mean.iterrows()
+    )
     false_alarms = int((untrained["verdict"] == "positive").sum())
     report.findings += [
         f"{(mean['verdict'] == 'positive').sum()} of the 4 mediated measurements are positive, for the "
@@ -48,9 +55,22 @@ def draw_final(report: plots.Report, final: pd.DataFrame, untrained: pd.DataFram
         "kind of step that the probe was calibrated on, and bias on the other. Mediated is accuracy "
         "minus the same probe's accuracy on the baseline's labels. Mean averages the four labels.",
     )
-    shown = mean[["measurement", "accuracy", "baseline_accuracy", "majority", "mediated", "low", "high", "verdict"]]
+    shown = mean[
+        [
+            "measurement",
+            "accuracy",
+            "baseline_accuracy",
+            "majority",
+            "mediated",
+            "low",
+            "high",
+            "verdict",
+        ]
+    ]
     report.show(shown.assign(untrained=blank["mediated"].to_numpy()), printed=True)
-    whole = pd.concat([final.assign(panel=final["baseline"]), untrained.assign(panel="cycle, untrained")])
+    whole = pd.concat(
+        [final.assign(panel=final["baseline"]), untrained.assign(panel="cycle, untrained")]
+    )
     whole = whole.assign(row=whole["measurement"] + (", " + whole["steps"]).replace(", all", ""))
     by_probe = whole[(whole["target"] == "mean") & (whole["steps"] == "all")]
     by_target = rows_of(whole, probe="mlp1", panel="cycle").sort_values("row", kind="stable")
@@ -58,8 +78,13 @@ def draw_final(report: plots.Report, final: pd.DataFrame, untrained: pd.DataFram
         "By probe, baseline and label",
         "Early and late are the free steps before and after the bound ones. Late steps lie beyond "
         "every training program, so their positions are new to the model.",
-        plots.heatmap(by_probe, "mediated", x="probe", y="row", panel="panel", columns=4).update_yaxes(title=None).update_yaxes(showticklabels=False).update_yaxes(showticklabels=True, col=1),
-        plots.heatmap(by_target, "mediated", x="target", y="row", title="mlp1, cycle").update_yaxes(title=None),
+        plots.heatmap(by_probe, "mediated", x="probe", y="row", panel="panel", columns=4)
+        .update_yaxes(title=None)
+        .update_yaxes(showticklabels=False)
+        .update_yaxes(showticklabels=True, col=1),
+        plots.heatmap(by_target, "mediated", x="target", y="row", title="mlp1, cycle").update_yaxes(
+            title=None
+        ),
     )
 
 
@@ -68,8 +93,12 @@ def draw_twin(report: plots.Report, final: pd.DataFrame, baseline: str) -> None:
     rows = rows_of(final, **HEADLINE | {"baseline": baseline}, target="mean")
     first = rows.iloc[0]
     effect = Estimate(first["effect"], first["effect_low"], first["effect_high"])
-    counts = ", ".join(f"{name} in {count}" for name, count in rows["validity"].value_counts().items())
-    report.results["necessary_indirect_effect"] = rows[["measurement", "effect", "effect_low", "effect_high", "validity"]].to_dict("records")
+    counts = ", ".join(
+        f"{name} in {count}" for name, count in rows["validity"].value_counts().items()
+    )
+    report.results["necessary_indirect_effect"] = rows[
+        ["measurement", "effect", "effect_low", "effect_high", "validity"]
+    ].to_dict("records")
     report.findings.append(
         f"With a twin trained on the {baseline} baseline, the necessary indirect effect on deductive "
         f"knowledge is {effect:.3f}, beside a mediated measurement of {first['mediated']:.3f}. Of the "
@@ -82,8 +111,17 @@ def draw_twin(report: plots.Report, final: pd.DataFrame, baseline: str) -> None:
         "measurement bound the effect, acc(M, M) − acc(M′, M), from below. For a permutation of equally "
         "frequent actions both hold by symmetry, so another verdict shows how two training runs differ.",
     )
-    names = {"accuracy": "acc(M, M)", "baseline_accuracy": "acc(M, M′)", "twin_accuracy": "acc(M′, M)", "twin_baseline_accuracy": "acc(M′, M′)"}
-    report.show(rows[["measurement", *names, "mediated", "effect", "effect_low", "effect_high", "validity"]].rename(columns=names))
+    names = {
+        "accuracy": "acc(M, M)",
+        "baseline_accuracy": "acc(M, M′)",
+        "twin_accuracy": "acc(M′, M)",
+        "twin_baseline_accuracy": "acc(M′, M′)",
+    }
+    report.show(
+        rows[
+            ["measurement", *names, "mediated", "effect", "effect_low", "effect_high", "validity"]
+        ].rename(columns=names)
+    )
 
 
 def draw_curves(report: plots.Report, curves: pd.DataFrame, source: str) -> None:
@@ -91,20 +129,39 @@ def draw_curves(report: plots.Report, curves: pd.DataFrame, source: str) -> None
     mean = rows_of(curves, target="mean", steps="all")
     for baseline, training, title in FIGURES:
         rows = rows_of(mean, baseline=baseline, training=training)
-        raw = pd.concat([rows, rows_of(rows, probe="linear").assign(probe="majority", accuracy=lambda t: t["majority"])])
+        raw = pd.concat(
+            [
+                rows,
+                rows_of(rows, probe="linear").assign(
+                    probe="majority", accuracy=lambda t: t["majority"]
+                ),
+            ]
+        )
         look = {"line": "probe", "panel": "measurement", "columns": 4}
         report.section(
             f"Over training: {title}",
             f"Raw accuracy, then the mediated measurement, averaged over the four labels. {source}",
-            plots.curves(raw.drop(columns=["low", "high"]), "step", "accuracy", references={"majority"}, **look).update_yaxes(matches="y").update_layout(height=290),  # type: ignore[arg-type]
-            plots.curves(rows, "step", "mediated", **look).update_yaxes(matches="y", zeroline=True).update_layout(height=290),  # type: ignore[arg-type]
+            plots.curves(
+                raw.drop(columns=["low", "high"]),
+                "step",
+                "accuracy",
+                references={"majority"},
+                **look,
+            )
+            .update_yaxes(matches="y")
+            .update_layout(height=290),  # type: ignore[arg-type]
+            plots.curves(rows, "step", "mediated", **look)
+            .update_yaxes(matches="y", zeroline=True)
+            .update_layout(height=290),  # type: ignore[arg-type]
         )
 
 
 def draw_maps(report: plots.Report, maps: pd.DataFrame) -> None:
     """The mediated measurements by layer and head."""
     rows = rows_of(maps, target="mean")
-    rows = rows.assign(part=("head " + rows["head"].astype(str)).where(rows["site"] == "z", "stream"))
+    rows = rows.assign(
+        part=("head " + rows["head"].astype(str)).where(rows["site"] == "z", "stream")
+    )
     report.section(
         "By layer and head",
         "The linear probe against the cycle, averaged over the four labels, on the residual stream "

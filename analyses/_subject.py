@@ -8,10 +8,10 @@ from pathlib import Path
 import cfinterp
 from analyses._study import StudyOptions
 from cfinterp.errors import InputError, require, unknown
+from cfinterp.hooks.sites import check_heads
 from cfinterp.models import Model, load_pretrained
 from cfinterp.models.lens import Lens
 from cfinterp.models.running import device_of, is_causal, lens_of
-from cfinterp.hooks.sites import check_heads
 from cfinterp.tasks import Batch, Task
 from cfinterp.tasks.repeat import RepeatedTokens
 from cfinterp.training.folder import RunFolder

@@ -52,7 +52,9 @@ def read_conllu(path: Path) -> list[Sentence]:
 def read_sample() -> list[Sentence]:
     """The built-in sentences, a line each, as word/TAG."""
     lines = [line for line in SAMPLE.read_text("utf-8").splitlines() if not line.startswith("#")]
-    return [Sentence(*zip(*(pair.split("/") for pair in line.split()), strict=True)) for line in lines]
+    return [
+        Sentence(*zip(*(pair.split("/") for pair in line.split()), strict=True)) for line in lines
+    ]
 
 
 def word_vectors(lens: Lens, sentences: list[Sentence]) -> dict[Site, Tensor]:
@@ -63,7 +65,9 @@ def word_vectors(lens: Lens, sentences: list[Sentence]) -> dict[Site, Tensor]:
         4 * np.prod(shape) <= MAX_FEATURE_BYTES,
         f"The vectors of {shape[1]:,} words would take over 8 GiB. Give fewer sentences.",
     )
-    encoded = [_pieces(lens, s.words, int(start)) for s, start in zip(sentences, starts, strict=False)]
+    encoded = [
+        _pieces(lens, s.words, int(start)) for s, start in zip(sentences, starts, strict=False)
+    ]
     encoded.sort(key=lambda each: len(each[0]))
     device = next(lens.parameters()).device
     sums, counts = torch.zeros(shape, device=device), torch.zeros(shape[1], 1, device=device)
@@ -71,7 +75,9 @@ def word_vectors(lens: Lens, sentences: list[Sentence]) -> dict[Site, Tensor]:
     for first in range(0, len(encoded), SENTENCES_A_PASS):
         ids, owners = zip(*encoded[first : first + SENTENCES_A_PASS], strict=True)
         mask = pad([torch.ones_like(row) for row in ids], batch_first=True)
-        acts = hooks.collect(lens, pad(list(ids), batch_first=True), ["resid_pre", "resid_post"], attention_mask=mask)
+        acts = hooks.collect(
+            lens, pad(list(ids), batch_first=True), ["resid_pre", "resid_post"], attention_mask=mask
+        )
         layers = [acts["resid_pre", 0], *(acts["resid_post", i] for i in range(lens.cfg.n_layers))]
         owner = pad(list(owners), batch_first=True, padding_value=-1).to(device)
         for total, layer in zip(sums, layers, strict=True):
@@ -85,12 +91,16 @@ def _pieces(lens: Lens, words: tuple[str, ...], first_word: int) -> tuple[Tensor
     tokenizer = lens.tokenizer
     # A tokenizer may drop a word whole, such as one of control characters.
     words = tuple(w if tokenizer.tokenize(w) else tokenizer.unk_token or "?" for w in words)
-    encoded = tokenizer(" ".join(words), return_offsets_mapping=True, return_special_tokens_mask=True)
+    encoded = tokenizer(
+        " ".join(words), return_offsets_mapping=True, return_special_tokens_mask=True
+    )
     ends = np.cumsum([len(word) + 1 for word in words]) - 1
     ids = list(encoded["input_ids"])
     owners = [
         -1 if special else first_word + int(np.searchsorted(ends, stop))
-        for (_, stop), special in zip(encoded["offset_mapping"], encoded["special_tokens_mask"], strict=True)
+        for (_, stop), special in zip(
+            encoded["offset_mapping"], encoded["special_tokens_mask"], strict=True
+        )
     ]
     if is_causal(lens) and owners[0] >= 0 and tokenizer.bos_token_id is not None:
         ids, owners = [tokenizer.bos_token_id, *ids], [-1, *owners]

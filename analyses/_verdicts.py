@@ -30,11 +30,15 @@ def over_seeds(errors: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     return errors.groupby(by, sort=False, dropna=False).agg(how).reset_index()
 
 
-def error_curves(errors: pd.DataFrame, x: str = "n", panel: str | None = None, **look: Any) -> go.Figure:
+def error_curves(
+    errors: pd.DataFrame, x: str = "n", panel: str | None = None, **look: Any
+) -> go.Figure:
     """Error on a log axis, a line a variant. An exact predictor's zero error is not drawn."""
     references = set(errors.loc[errors["seed"].isna(), "variant"])
     table = over_seeds(errors[errors["mse"] > 1e-9], ["variant", x, *([panel] if panel else [])])
-    return plots.curves(table, x, "mse", line="variant", panel=panel, references=references, log_y=True, **look)
+    return plots.curves(
+        table, x, "mse", line="variant", panel=panel, references=references, log_y=True, **look
+    )
 
 
 def summarise(report: plots.Report, errors: pd.DataFrame, by: list[str]) -> None:
@@ -44,7 +48,11 @@ def summarise(report: plots.Report, errors: pd.DataFrame, by: list[str]) -> None
     report.show(shown.dropna(axis=1, how="all"), printed=True)
     judged = table.dropna(subset="share")
     if len(judged):
-        label = judged[by].map(lambda v: f"{v:.3g}" if isinstance(v, float) else str(v)).agg(" ".join, axis=1)
+        label = (
+            judged[by]
+            .map(lambda v: f"{v:.3g}" if isinstance(v, float) else str(v))
+            .agg(" ".join, axis=1)
+        )
         abducts = (judged["share_low"] > 0) & (judged["slope_low"] > 0)
         report.findings.append(
             f"At n = {int(errors['n'].max())}, these beat the best predictor that ignores the index, "
@@ -64,7 +72,13 @@ def lower(first: pd.DataFrame, second: pd.DataFrame, factor: float = 1.0) -> str
 
 def claim(report: plots.Report, text: str, *verdicts: str) -> None:
     """Record a claim, which holds if all its parts do and fails if any does."""
-    verdict = "held" if set(verdicts) == {"held"} else "failed" if "failed" in verdicts else "inconclusive"
+    verdict = (
+        "held"
+        if set(verdicts) == {"held"}
+        else "failed"
+        if "failed" in verdicts
+        else "inconclusive"
+    )
     if report.results["provenance"]["scale"] == "smoke":
         verdict = "inconclusive"
     report.results["claims"].append({"claim": text, "verdict": verdict})

@@ -15,7 +15,10 @@ def variants(scale: str) -> list[Variant]:
     base = base_config(scale)
     return [
         Variant("full", base),
-        *(Variant(f"attention-only {d}", base.override(kind="attn_only", n_layers=d)) for d in DEPTHS),
+        *(
+            Variant(f"attention-only {d}", base.override(kind="attn_only", n_layers=d))
+            for d in DEPTHS
+        ),
         Variant("mlp-only", base.override(kind="mlp_only")),
     ]
 
@@ -28,7 +31,9 @@ def study(options: Options) -> plots.Report:
     summarise(report, last, ["variant"])
     full, mlp = rows_of(last, variant="full"), rows_of(last, variant="mlp-only")
     bare = [rows_of(last, variant=f"attention-only {depth}") for depth in DEPTHS]
-    claim(report, "every attention-only model beats the MLP-only one", *(lower(b, mlp) for b in bare))
+    claim(
+        report, "every attention-only model beats the MLP-only one", *(lower(b, mlp) for b in bare)
+    )
     claim(report, "attention-only error falls from 2 to 4 to 8 layers", *map(lower, bare[1:], bare))
     claim(report, "the full model beats every attention-only one", *(lower(full, b) for b in bare))
     return report

@@ -19,7 +19,9 @@ def variants(scale: str) -> list[Variant]:
         models.append(Variant("transformer", base, task))
         for kind, ratio in WIDTHS.items():
             width = base.model.d_model * (1 if scale == "paper" else ratio)
-            models.append(Variant(kind, base.override(kind=kind, n_layers=3, d_model=int(width)), task))
+            models.append(
+                Variant(kind, base.override(kind=kind, n_layers=3, d_model=int(width)), task)
+            )
     return models
 
 
@@ -28,13 +30,20 @@ def study(options: Options) -> plots.Report:
     report, errors = comparison("architectures", "Architectures", options, variants, seeds=1)
     regression, paths = rows_of(errors, task="regression"), rows_of(errors, task="sde")
     regression, paths = rows_of(regression, n=headline_n(regression)), rows_of(paths, n=20)
-    for task, heading, last in (("regression", "Regression", regression), ("sde", "Trajectories, teacher-forced", paths)):
+    for task, heading, last in (
+        ("regression", "Regression", regression),
+        ("sde", "Trajectories, teacher-forced", paths),
+    ):
         if len(last):
             report.section(heading, BANDS, error_curves(rows_of(errors, task=task)))
             summarise(report, last, ["variant"])
     of = {name: rows_of(regression, variant=name) for name in ("transformer", *WIDTHS)}
     others = [of[name] for name in ("transformer", "lstm", "gru")]
-    claim(report, "on regression the Elman network is the worst", *(lower(o, of["elman"]) for o in others))
+    claim(
+        report,
+        "on regression the Elman network is the worst",
+        *(lower(o, of["elman"]) for o in others),
+    )
     claim(
         report,
         "on regression the LSTM and the GRU match the transformer, within 25%",
@@ -43,7 +52,10 @@ def study(options: Options) -> plots.Report:
     claim(
         report,
         "on trajectories the transformer has the highest error",
-        *(lower(rows_of(paths, variant=name), rows_of(paths, variant="transformer")) for name in WIDTHS),
+        *(
+            lower(rows_of(paths, variant=name), rows_of(paths, variant="transformer"))
+            for name in WIDTHS
+        ),
     )
     return report
 

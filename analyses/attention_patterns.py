@@ -10,10 +10,10 @@ from jaxtyping import Int
 from torch import Tensor
 
 from analyses._study import StudyOptions, launch
-from cfinterp.commands import working
 from analyses._subject import Subject, open_subject
 from analyses._words import figure_of, head_name
 from cfinterp import hooks, plots
+from cfinterp.commands import working
 from cfinterp.errors import require
 from cfinterp.files import read_text
 from cfinterp.models.running import as_batch, lens_of

@@ -46,7 +46,10 @@ def study(options: Options) -> plots.Report:
     """Run the study."""
     report = plots.Report("Hierarchical capabilities")
     if options.table is None:
-        require(not (options.group or options.bases or options.benchmarks), "Give the table first: TABLE --group ...")
+        require(
+            not (options.group or options.bases or options.benchmarks),
+            "Give the table first: TABLE --group ...",
+        )
         truth = capabilities.synthetic(2000, factors=options.factors, seed=options.seed)
         scores, others, table = truth.table, {}, None
     else:
@@ -56,7 +59,12 @@ def study(options: Options) -> plots.Report:
     fitted = fit_groups(groups, options.factors, EXHAUSTIVE_LIMIT, options.seed)
     source = options.table.name if options.table else "synthetic data"
     report.subtitle = f"{source}: {len(scores):,} models of {len(fitted.bases)} bases on {len(groups.benchmarks)} benchmarks"
-    report.results |= {"mic": fitted.mic, "factors": fitted.factors, "r2": fitted.r2, "method": fitted.method}
+    report.results |= {
+        "mic": fitted.mic,
+        "factors": fitted.factors,
+        "r2": fitted.r2,
+        "method": fitted.method,
+    }
     report.results |= {"inexactness": fitted.inexactness, "bases": fitted.bases}
     working(f"Refitting on {options.resamples} resamples")
     stability = capabilities.stability(fitted, options.resamples, options.seed)
@@ -73,7 +81,11 @@ def study(options: Options) -> plots.Report:
         stability.edges["true"] = true[:, *np.tril_indices(options.factors, -1)].ravel()
     draw_graphs(report, fitted, stability.edges)
     draw_subspaces(report, fitted)
-    if table is not None and len(table.scaling) >= MIN_MODELS and table.scaling["compute"].nunique() > 1:
+    if (
+        table is not None
+        and len(table.scaling) >= MIN_MODELS
+        and table.scaling["compute"].nunique() > 1
+    ):
         draw_scaling(report, table.scaling, table.benchmarks)
     else:
         report.section(
@@ -84,25 +96,38 @@ def study(options: Options) -> plots.Report:
     return report
 
 
-def _choose_bases(report: plots.Report, table: Table, options: Options) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
+def _choose_bases(
+    report: plots.Report, table: Table, options: Options
+) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
     """The rows to fit, and the three largest bases left out, to test the fit with."""
     require(options.max_bases >= 2, f"--max-bases must be at least 2, not {options.max_bases}.")
     sizes = table.scores["base"].value_counts()
     enough = AMPLE_ROWS if (sizes >= AMPLE_ROWS).sum() >= 2 else MIN_ROWS
-    bases = list(dict.fromkeys(map(table.base, options.bases))) or list(sizes.index[sizes >= enough][: options.max_bases])
+    bases = list(dict.fromkeys(map(table.base, options.bases))) or list(
+        sizes.index[sizes >= enough][: options.max_bases]
+    )
     require(
         options.bases or len(bases) >= 2,
         f"HCA needs two bases or more with {MIN_ROWS} complete rows each. This table's largest are: "
         f"{_listed(sizes.head(5)) or 'none'}. Check --group.",
     )
     left = sizes.drop(bases)
-    report.results |= {"rows": table.rows, "dropped_incomplete": table.incomplete, "placed": len(table.scores), "left_out": left.to_dict()}
+    report.results |= {
+        "rows": table.rows,
+        "dropped_incomplete": table.incomplete,
+        "placed": len(table.scores),
+        "left_out": left.to_dict(),
+    }
     report.findings.append(
         f"Of {table.rows:,} rows, {table.incomplete:,} were dropped for a missing score, and "
         f"{len(table.scores):,} were placed in a base{' by name and lineage' * table.inferred}. "
         f"Benchmarks: {', '.join(table.benchmarks)}. Bases used: {_listed(sizes[bases])}."
         + (f" Left out: {_listed(left.head(12))}" if len(left) else "")
-        + (f" and {len(left) - 12} smaller ones, listed in results.json." if len(left) > 12 else "." * bool(len(left)))
+        + (
+            f" and {len(left) - 12} smaller ones, listed in results.json."
+            if len(left) > 12
+            else "." * bool(len(left))
+        )
     )
     by_base = dict(list(table.scores.groupby("base")))
     others = {base: by_base[base].drop(columns="base") for base in left.index[left >= MIN_ROWS][:3]}

@@ -50,7 +50,13 @@ def study(options: Options) -> plots.Report:
     subject = open_subject(options.model, options, options.train)
     require_causal(subject)
     task, seed = subject.task, options.seed
-    n = options.n if options.n is not None else task.typical_n if subject.run else min(10, task.typical_n)
+    n = (
+        options.n
+        if options.n is not None
+        else task.typical_n
+        if subject.run
+        else min(10, task.typical_n)
+    )
     size = subject.size(256, 8) if options.prompts is None else options.prompts
     require(size >= 2, f"--prompts must be at least 2, for an interval, not {size}.")
     fresh = task.pairs(size, options.variable, seed, n)
@@ -60,7 +66,9 @@ def study(options: Options) -> plots.Report:
     core = _core(Resampler(subject.model, search), circuit, options.keep)
 
     working("Measuring on fresh prompts")
-    report = plots.Report(f"The circuit for {fresh.variable}", f"{subject}; {size} pairs of size {n}")
+    report = plots.Report(
+        f"The circuit for {fresh.variable}", f"{subject}; {size} pairs of size {n}"
+    )
     report.results |= {"n": n, "variable": fresh.variable, "circuit": circuit, "core": core}
     resampler = Resampler(subject.model, fresh)
     _faithfulness(report, resampler, circuit, fresh.variable, seed)
@@ -87,11 +95,15 @@ def _core(resampler: Resampler, circuit: list[Head], share: float) -> list[Head]
 
 
 def _random_sets(heads: list[Head], count: int, seed: int) -> list[list[Head]]:
-    orders = (torch.randperm(len(heads), generator=seeded("sets", seed, i)) for i in range(RANDOM_SETS))
+    orders = (
+        torch.randperm(len(heads), generator=seeded("sets", seed, i)) for i in range(RANDOM_SETS)
+    )
     return [[heads[index] for index in order[:count]] for order in orders]
 
 
-def _faithfulness(report: plots.Report, resampler: Resampler, circuit: list[Head], variable: str, seed: int) -> None:
+def _faithfulness(
+    report: plots.Report, resampler: Resampler, circuit: list[Head], variable: str, seed: int
+) -> None:
     sets = [circuit, [], *_random_sets(resampler.heads, len(circuit), seed)]
     kept = 1 - resampler.lost([resampler.outside(heads) for heads in sets], seed)[[0, 2, 1]]
     lost = resampler.lost(sets, seed)
@@ -108,7 +120,9 @@ def _faithfulness(report: plots.Report, resampler: Resampler, circuit: list[Head
     names = ["circuit", "no heads", *["random"] * RANDOM_SETS]
     columns = [f"{name}{end}" for name in ("kept", "lost") for end in ("", "_low", "_high")]
     table = pd.DataFrame(torch.cat([kept, lost]).T.numpy(), columns=columns)
-    report.tables["sets"] = table.assign(set=names, heads=list(map(head_names, sets)))[["set", "heads", *columns]]
+    report.tables["sets"] = table.assign(set=names, heads=list(map(head_names, sets)))[
+        ["set", "heads", *columns]
+    ]
     report.section(
         "Is it enough, and is it needed?",
         f"A head is resampled by taking its value from a prompt that differs only in {variable}. Kept "
@@ -119,7 +133,12 @@ def _faithfulness(report: plots.Report, resampler: Resampler, circuit: list[Head
 
 
 def _necessity(
-    report: plots.Report, subject: Subject, resampler: Resampler, pairs: Pairs, core: list[Head], seed: int
+    report: plots.Report,
+    subject: Subject,
+    resampler: Resampler,
+    pairs: Pairs,
+    core: list[Head],
+    seed: int,
 ) -> None:
     carried = report.results["core_carries"] = estimate(resampler.lost([core], seed)[:, 0])
     text = f"Resampling just {head_names(core)} carries over {carried:.2f} of the effect."
@@ -145,7 +164,9 @@ def _necessity(
     report.findings.append(text)
 
 
-def _members(subject: Subject, resampler: Resampler, pairs: Pairs, circuit: list[Head], seed: int) -> pd.DataFrame:
+def _members(
+    subject: Subject, resampler: Resampler, pairs: Pairs, circuit: list[Head], seed: int
+) -> pd.DataFrame:
     """Each head's role, and how much more is lost when it is resampled along with the outsiders."""
     scores = hooks.head_scores(subject.model, pairs.base, seed=seed)
     scores = scores[(scores["kind"] != "copying") & (scores["score"] - scores["chance"] >= NAMED)]
@@ -153,7 +174,10 @@ def _members(subject: Subject, resampler: Resampler, pairs: Pairs, circuit: list
     outside = resampler.outside(circuit)
     found = resampler.values([outside, *([*outside, head] for head in circuit)])
     effects = ratio_interval(found.values - found.values[:, :1], found.source - found.base, seed)
-    rows = [(*head, roles.get(head, "other"), *own) for head, own in zip(circuit, effects.T[1:].tolist(), strict=True)]
+    rows = [
+        (*head, roles.get(head, "other"), *own)
+        for head, own in zip(circuit, effects.T[1:].tolist(), strict=True)
+    ]
     return pd.DataFrame(rows, columns=["layer", "head", "role", "effect", "low", "high"])
 
 

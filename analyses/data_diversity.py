@@ -12,7 +12,7 @@ from analyses._verdicts import BANDS, claim, error_curves, headline_n, lower, ro
 from cfinterp import plots
 from cfinterp.tasks import Regression
 
-POOLS = {"smoke": (1, 30), "quick": (1, 3, 10, 30, 300), "paper": (1, 2, 3, 5, 10, 30, 100, 300, 1000)}
+POOLS = {"smoke": (1, 30), "quick": (1, 3, 10, 100), "paper": (1, 2, 3, 5, 10, 30, 100, 300, 1000)}
 PRIORS = ("uniform", "normal")
 
 
@@ -23,9 +23,13 @@ def variants(scale: str) -> list[Variant]:
     models = []
     for prior in PRIORS:
         for size in POOLS[scale]:
-            task = dataclasses.replace(cast(Regression, fresh[prior]), pool=size, pool_weights="density")
+            task = dataclasses.replace(
+                cast(Regression, fresh[prior]), pool=size, pool_weights="density"
+            )
             columns = {"train_distribution": prior, "pool": size, "ess": task.effective_support}
-            models.append(Variant(f"{prior} {size}", base.override(task=task), columns=columns, tests=fresh))
+            models.append(
+                Variant(f"{prior} {size}", base.override(task=task), columns=columns, tests=fresh)
+            )
     return models
 
 
@@ -47,8 +51,14 @@ def study(options: Options) -> plots.Report:
     summarise(report, last, ["variant"])
     for prior in PRIORS:
         pools = rows_of(last, train_distribution=prior)
-        fewest, most = (pools[pools["pool"] == size] for size in (pools["pool"].min(), pools["pool"].max()))
-        claim(report, f"{prior} pools: diversity lowers the error on fresh uniform θ", lower(most, fewest))
+        fewest, most = (
+            pools[pools["pool"] == size] for size in (pools["pool"].min(), pools["pool"].max())
+        )
+        claim(
+            report,
+            f"{prior} pools: diversity lowers the error on fresh uniform θ",
+            lower(most, fewest),
+        )
         claim(
             report,
             f"{prior} pools: an Ess near 10 is enough, within twice the largest pool's error",

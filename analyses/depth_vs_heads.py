@@ -32,7 +32,9 @@ def study(options: Options) -> plots.Report:
     n = headline_n(errors)
     sizes = sorted({1, n, errors["n"].max()})
     models, references = errors.dropna(subset="seed"), errors[errors["seed"].isna()]
-    lines = pd.concat([models.assign(variant=models["kind"]), *(references.assign(layers=d) for d in DEPTHS)])
+    lines = pd.concat(
+        [models.assign(variant=models["kind"]), *(references.assign(layers=d) for d in DEPTHS)]
+    )
     lines = lines[lines["n"].isin(sizes)].assign(size=lambda rows: "n = " + rows["n"].astype(str))
     report.section("Error against depth", BANDS, error_curves(lines, "layers", "size", log_x=True))
     report.section("Error against the number of examples", "Layers x heads.", error_curves(errors))
@@ -41,7 +43,11 @@ def study(options: Options) -> plots.Report:
         by_depth = [rows_of(errors, n=n, kind=kind, layers=depth) for depth in DEPTHS]
         deeper = (lower(rows, by_depth[0]) for rows in by_depth[1:])
         claim(report, f"{kind}: one layer of eight heads is the worst", *deeper)
-        claim(report, f"{kind}: error falls with each doubling of depth", *map(lower, by_depth[1:], by_depth))
+        claim(
+            report,
+            f"{kind}: error falls with each doubling of depth",
+            *map(lower, by_depth[1:], by_depth),
+        )
     return report
 
 

@@ -30,7 +30,9 @@ def study(options: Options) -> plots.Report:
     table = measure(run, options.seed) if len(run.checkpoints) > 1 else run.curves("emergence")
     require(len(table), f"{run.path} has no checkpoints. Give a folder from `cfinterp train`.")
     if len(run.checkpoints) <= 1:
-        report.findings.append("These curves were measured on the run's checkpoints and stored with it.")
+        report.findings.append(
+            "These curves were measured on the run's checkpoints and stored with it."
+        )
     report.tables["emergence"] = table
 
     onsets = []
@@ -41,10 +43,22 @@ def study(options: Options) -> plots.Report:
         behind = own.loc[own["value"] < (start["value"] + final["value"]) / 2, "step"]
         rose = final["low"] > start["high"] + 0.1
         step = own.loc[own["step"] > behind.max(), "step"].min() if rose else None
-        onsets.append({"measure": name, "line": final["line"], "untrained": start["value"], "final": final["value"], "halfway_by_step": step})
+        onsets.append(
+            {
+                "measure": name,
+                "line": final["line"],
+                "untrained": start["value"],
+                "final": final["value"],
+                "halfway_by_step": step,
+            }
+        )
         report.findings.append(
             f"{name} ({final['line']}) goes from {start['value']:.2f} to {final['value']:.2f}"
-            + (f", and stays past halfway from step {step:,}." if rose else ", which is no clear rise.")
+            + (
+                f", and stays past halfway from step {step:,}."
+                if rose
+                else ", which is no clear rise."
+            )
         )
     report.results["onsets"] = onsets
 
@@ -53,8 +67,19 @@ def study(options: Options) -> plots.Report:
     drawn = table[(table["measure"] != "error") | (table["value"] > 1e-9)]
     drawn = drawn.assign(step=drawn["step"].clip(lower=first / 2))
     references = set(table.loc[table["measure"] == "error", "line"]) - {"model"} | {"control"}
-    figure = plots.curves(drawn, "step", "value", line="line", panel="measure", references=references, log_x=True, columns=1)
-    figure.update_yaxes(type="log", row=1).update_xaxes(matches="x").update_layout(height=210 * table["measure"].nunique() + 110)
+    figure = plots.curves(
+        drawn,
+        "step",
+        "value",
+        line="line",
+        panel="measure",
+        references=references,
+        log_x=True,
+        columns=1,
+    )
+    figure.update_yaxes(type="log", row=1).update_xaxes(matches="x").update_layout(
+        height=210 * table["measure"].nunique() + 110
+    )
     report.section(
         "Over training",
         f"Prompts of size {run.task.typical_n}, the same at every checkpoint. The leftmost point is the "
@@ -79,24 +104,40 @@ def measure(run: cfinterp.Run, seed: int) -> pd.DataFrame:
         past = cfinterp.load(run.path, step=step, device=run.model.device)
         for name, figure in past.evaluate(1024, seed).items():
             if name.endswith("error"):
-                rows.append((step, "error", name.removesuffix("error").rstrip("_") or "model", *figure))
+                rows.append(
+                    (step, "error", name.removesuffix("error").rstrip("_") or "model", *figure)
+                )
             elif name in ("slope", "accuracy", "correct") and not pd.isna(figure.value):
                 rows.append((step, "index slope" if name == "slope" else name, "model", *figure))
         if not run.config.model.recurrent:
             scores = hooks.head_scores(past.model, batch[:128], kinds, seed=seed)
             rows += [
-                (step, f"{row['kind']} score", f"head {row['layer']}.{row['head']}", row["score"], row["low"], row["high"])
-                for row in scores[~scores["kind"].isin(("copying", "duplicate_token"))].to_dict("records")
+                (
+                    step,
+                    f"{row['kind']} score",
+                    f"head {row['layer']}.{row['head']}",
+                    row["score"],
+                    row["low"],
+                    row["high"],
+                )
+                for row in scores[~scores["kind"].isin(("copying", "duplicate_token"))].to_dict(
+                    "records"
+                )
             ]
         if place is not None:
             target, values = next(iter(targets[place].items()))
             acts = hooks.collect(past.model, batch, "resid_post", place)
             found = probes.fit(acts, {target: values[: len(batch)]}, probe="ridge", seed=seed)
             title = f"probe for {target}"
-            rows += [(step, title, f"layer {r['layer']}", r["score"], r["low"], r["high"]) for r in found.to_dict("records")]
+            rows += [
+                (step, title, f"layer {r['layer']}", r["score"], r["low"], r["high"])
+                for r in found.to_dict("records")
+            ]
             rows.append((step, title, "control", found["control"].max(), None, None))
     table = pd.DataFrame(rows, columns=COLUMNS)
-    return table.sort_values("measure", key=lambda names: names != "error", kind="stable", ignore_index=True)
+    return table.sort_values(
+        "measure", key=lambda names: names != "error", kind="stable", ignore_index=True
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -8,7 +8,7 @@ from analyses._verdicts import BANDS, claim, error_curves, headline_n, lower, ro
 from cfinterp import plots
 
 MECHANISMS = ("tanh", "sigmoid", "multiplicative", "exponential")
-CHANNELS = {"smoke": (1, 2), "quick": (1, 2, 5, 20), "paper": (5, 20, 50, 75, 100, 250)}
+CHANNELS = {"smoke": (1, 2), "quick": (1, 5, 20), "paper": (5, 20, 50, 75, 100, 250)}
 
 
 def variants(scale: str) -> list[Variant]:
@@ -44,7 +44,9 @@ def study(options: Options) -> plots.Report:
     summarise(report, last, ["task", "variant"])
     for mechanism in MECHANISMS[:3]:
         full, bare = (rows_of(last, task=mechanism, variant=v) for v in ("full", "attention-only"))
-        claim(report, f"{mechanism}: the full model beats the attention-only one", lower(full, bare))
+        claim(
+            report, f"{mechanism}: the full model beats the attention-only one", lower(full, bare)
+        )
     wide, narrow = (rows_of(linear, E=dim, variant="full") for dim in (20, 5))
     claim(report, "the error at E = 20 is within twice that at E = 5", lower(wide, narrow, 2))
     return report

@@ -10,10 +10,10 @@ import torch
 from jaxtyping import Float
 
 from analyses._study import StudyOptions, launch
-from cfinterp.commands import working
 from analyses._subject import Subject, open_subject, require_causal
 from analyses._words import behaviour, figure_of, head_name, head_names, heads_of
 from cfinterp import hooks, plots
+from cfinterp.commands import working
 from cfinterp.devices import seeded
 from cfinterp.errors import require
 from cfinterp.models.running import lens_of, read

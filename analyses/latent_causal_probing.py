@@ -17,9 +17,20 @@ from cfinterp import plots, probes
 from cfinterp.commands import working
 from cfinterp.errors import InputError
 from cfinterp.probes.mediation import paper_probes
-from cfinterp.tasks.gridworld.world import ACTIONS
 
-FIRST = ["model", "step", "measurement", "probe", "target", "baseline", "accuracy", "baseline_accuracy", "mediated", "low", "high"]
+FIRST = [
+    "model",
+    "step",
+    "measurement",
+    "probe",
+    "target",
+    "baseline",
+    "accuracy",
+    "baseline_accuracy",
+    "mediated",
+    "low",
+    "high",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +52,13 @@ class Options(StudyOptions):
 def study(options: Options) -> plots.Report:
     """Run the study."""
     run = open_run(options.model, options, options.train, "gridworld")
-    prober, report = Prober(run, options.scale, options.seed), plots.Report("Latent causal probing", describe(options.model, run))
-    paired = options.twin or ("gridworld-cycle" if options.model == "gridworld" and not options.train else None)
+    prober, report = (
+        Prober(run, options.scale, options.seed),
+        plots.Report("Latent causal probing", describe(options.model, run)),
+    )
+    paired = options.twin or (
+        "gridworld-cycle" if options.model == "gridworld" and not options.train else None
+    )
     twins = _twin(paired, prober, options) if paired else {}
     report.findings.append(behaviour(run.evaluate(1024, options.seed), run.task.typical_n))
 
@@ -56,12 +72,24 @@ def study(options: Options) -> plots.Report:
     working("Probing each layer and head")
     maps = prober.maps(run).assign(model="trained", step=run.step)
     if run.checkpoints and (options.scale == "paper" or options.checkpoints > 1):
-        steps = run.checkpoints if options.scale == "paper" else spread_checkpoints(run, options.checkpoints)
+        steps = (
+            run.checkpoints
+            if options.scale == "paper"
+            else spread_checkpoints(run, options.checkpoints)
+        )
         curves, source = prober.curves(run, steps), f"Measured now, at the {options.scale} scale."
     else:
-        curves, source = run.curves("mediation"), "These curves were measured at the quick scale and stored with the run."
+        curves, source = (
+            run.curves("mediation"),
+            "These curves were measured at the quick scale and stored with the run.",
+        )
         if options.scale == "paper":
-            curves = pd.concat([curves[curves["step"] < run.step] if len(curves) else curves, prober.curves(run, [run.step])])
+            curves = pd.concat(
+                [
+                    curves[curves["step"] < run.step] if len(curves) else curves,
+                    prober.curves(run, [run.step]),
+                ]
+            )
             source += " Only the last point was measured now: a bundled run has no checkpoints."
     table = pd.concat([final, untrained, maps], ignore_index=True)
     report.tables["mediation"] = table[list(dict.fromkeys([*FIRST, *table]))]
@@ -98,19 +126,27 @@ def _viewer(report: plots.Report, prober: Prober, features: torch.Tensor) -> Non
     rows = (prober.bound & (prober.groups > 0)).to(features.device)
     labels = {name: prober.labels[name][rows] for name in ("cell", "heading")}
     probe = paper_probes(int(rows.sum()), examples=prober.scale.examples["main"])["mlp1"]
-    bank = probes.fit_bank(features[rows], labels, probe=probe, control=None, groups=prober.groups[rows.cpu()], seed=prober.seed)
+    bank = probes.fit_bank(
+        features[rows],
+        labels,
+        probe=probe,
+        control=None,
+        groups=prober.groups[rows.cpu()],
+        seed=prober.seed,
+    )
     steps, chances = prober.task.n_probe, []
     for name, count in (("cell", prober.task.side**2), ("heading", 4)):
         fitted = bank.get(name)
         chances.append(torch.zeros(steps, count))
-        chances[-1][:, list(fitted.classes or ())] = fitted.outputs(features[:steps]).softmax(-1).cpu()
-    latents = prober.batch.latents
+        chances[-1][:, list(fitted.classes or ())] = (
+            fitted.outputs(features[:steps]).softmax(-1).cpu()
+        )
     report.section(
         "One program, step by step",
         "The first probe program. On the right, shading is the probe's probability of each cell and "
         "the arrow its likeliest heading. # is a rock and a number counts markers.",
         plots.program_view(
-            latents["grids"][0, 0], [ACTIONS[a] for a in latents["program"][0]], chances[0][..., None] * chances[1][:, None]
+            *prober.task.written(prober.batch), chances[0][..., None] * chances[1][:, None]
         ),
     )
 

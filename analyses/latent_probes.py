@@ -45,7 +45,10 @@ def study(options: Options) -> plots.Report:
     task, n = run.task, run.task.typical_n if options.n is None else options.n
     glance = task.sample(64, options.seed, n)
     places = [name for name, latents in task.probe_targets(glance).items() if latents]
-    require(places, f"The {task.name} task has nothing to probe. Give its batches latents and positions.")
+    require(
+        places,
+        f"The {task.name} task has nothing to probe. Give its batches latents and positions.",
+    )
     widest = max(glance.position(name).shape[1] for name in places)
     size = max(ROWS // widest, 600) if options.prompts is None else options.prompts
     batch = task.sample(size, options.seed, n)
@@ -54,20 +57,30 @@ def study(options: Options) -> plots.Report:
     for label, model in (("trained", run.model), ("untrained", untrained.model)):
         working(f"Probing the {label} model")
         for name, acts in _collect(model, batch, places).items():
-            tables.append(probes.fit(acts, targets[name], probe=options.probe, model=label, seed=options.seed))
-    report = plots.Report("Latent probes", f"{describe(options.model, run)}; {size:,} prompts of size {n}")
+            tables.append(
+                probes.fit(acts, targets[name], probe=options.probe, model=label, seed=options.seed)
+            )
+    report = plots.Report(
+        "Latent probes", f"{describe(options.model, run)}; {size:,} prompts of size {n}"
+    )
     report.tables["probes"] = table = pd.concat(tables, ignore_index=True)
     _draw(report, table)
     return report
 
 
-def _collect(model: cfinterp.models.Model, batch: Batch, places: list[str]) -> dict[str, Activations]:
+def _collect(
+    model: cfinterp.models.Model, batch: Batch, places: list[str]
+) -> dict[str, Activations]:
     """Every named position from one pass. Only layer 0's resid_pre is not also a resid_post."""
     sites = [site for site in SITES if site in sites_of(model.lens)]
     spots = [batch.position(name) for name in places]
     whole, start, parts = hooks.collect(model, batch, sites, torch.cat(spots, 1)), 0, {}
     for name, spot in zip(places, spots, strict=True):
-        own = slice(start, start := start + spot.shape[1]) if batch.positions[name].ndim > 1 else (start := start + 1) - 1
+        own = (
+            slice(start, start := start + spot.shape[1])
+            if batch.positions[name].ndim > 1
+            else (start := start + 1) - 1
+        )
         kept = {key: t[:, own] for key, t in whole.items() if key[0] != "resid_pre" or key[1] == 0}
         parts[name] = Activations(kept, whole.mask[:, own], name)
     return parts
@@ -78,12 +91,16 @@ def _draw(report: plots.Report, table: pd.DataFrame) -> None:
     stream = stream.assign(blocks=stream["layer"] + (stream["site"] == "resid_post"))
     keys = ["target", "position", "blocks"]
     trained, untrained = (stream[stream["model"] == name] for name in ("trained", "untrained"))
-    both = trained.merge(untrained[[*keys, "score"]].rename(columns={"score": "untrained"}), on=keys)
+    both = trained.merge(
+        untrained[[*keys, "score"]].rename(columns={"score": "untrained"}), on=keys
+    )
     both["readable"] = both["low"] > both[["control", "untrained"]].max(axis=1) + MARGIN
     first = both[both["readable"]].sort_values("blocks", kind="stable").drop_duplicates(keys[:2])
     report.results["first_readable"] = first[[*keys, "score", "untrained"]].to_dict("records")
     inner = table[(table["model"] == "trained") & ~table["site"].str.startswith("resid")]
-    inner = inner.assign(part=("head " + inner["head"].astype(str)).where(inner["site"] == "z", "MLP"))
+    inner = inner.assign(
+        part=("head " + inner["head"].astype(str)).where(inner["site"] == "z", "MLP")
+    )
 
     for place, (target, rows) in enumerate(both.groupby("target", sort=False)):
         metric = "R²" if rows["metric"].iloc[0] == "r2" else "accuracy"
@@ -103,18 +120,34 @@ def _draw(report: plots.Report, table: pd.DataFrame) -> None:
             report.findings.append(text)
         control = rows.assign(model="control", score=rows["control"], low=None, high=None)
         lines = pd.concat([stream[stream["target"] == target], control])
-        figures = [plots.curves(lines, "blocks", "score", line="model", panel="position", references={"control"}, columns=4)]
+        figures = [
+            plots.curves(
+                lines,
+                "blocks",
+                "score",
+                line="model",
+                panel="position",
+                references={"control"},
+                columns=4,
+            )
+        ]
         if len(inner):
             own = inner[inner["target"] == target]
-            figures.append(plots.heatmap(own, x="part", panel="position", limits=(0.0, 1.0), columns=4))
+            figures.append(
+                plots.heatmap(own, x="part", panel="position", limits=(0.0, 1.0), columns=4)
+            )
         report.section(
             str(target),
             f"{text} Held-out {metric} along the residual stream, then in each head and MLP.",
             *figures,
         )
     best = both.sort_values("score", ascending=False).drop_duplicates("target").sort_index()
-    report.section("The best place for each latent", "In the residual stream, after that many blocks.")
-    report.show(best[[*keys, "metric", "score", "low", "high", "untrained", "control"]], printed=True)
+    report.section(
+        "The best place for each latent", "In the residual stream, after that many blocks."
+    )
+    report.show(
+        best[[*keys, "metric", "score", "low", "high", "untrained", "control"]], printed=True
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

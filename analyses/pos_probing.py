@@ -55,7 +55,10 @@ def study(options: Options) -> plots.Report:
         model=options.model,
         seed=options.seed,
     )
-    report = plots.Report("Part-of-speech probes", f"{subject}; {len(train):,} sentences to fit, {len(test):,} to score")
+    report = plots.Report(
+        "Part-of-speech probes",
+        f"{subject}; {len(train):,} sentences to fit, {len(test):,} to score",
+    )
     if options.train_file is None:
         report.warn(
             f"This ran on the built-in sample of {len(sentences)} model-labelled sentences, which "
@@ -71,22 +74,35 @@ def _sentences(options: Options) -> tuple[list[Sentence], list[Sentence]]:
         train, test = read_conllu(options.train_file), read_conllu(options.test_file)
         require(train != test, "The two files hold the same sentences. Score on held-out ones.")
         return train, test
-    require(not (options.train_file or options.test_file), "Give --train-file and --test-file together.")
+    require(
+        not (options.train_file or options.test_file), "Give --train-file and --test-file together."
+    )
     sample = read_sample()
     return [s for index, s in enumerate(sample) if index % 3], sample[::3]
 
 
 def _draw(report: plots.Report, table: pd.DataFrame) -> None:
     accuracy, selectivity = (table[table["metric"] == name] for name in ("accuracy", "selectivity"))
-    best, first, last = accuracy.loc[accuracy["score"].idxmax()], *(selectivity.iloc[i] for i in (0, -1))
-    trend = "rises" if last["low"] > first["high"] else "falls" if last["high"] < first["low"] else "shows no clear change"
+    best, first, last = (
+        accuracy.loc[accuracy["score"].idxmax()],
+        *(selectivity.iloc[i] for i in (0, -1)),
+    )
+    trend = (
+        "rises"
+        if last["low"] > first["high"]
+        else "falls"
+        if last["high"] < first["low"]
+        else "shows no clear change"
+    )
     report.findings += [
         f"Accuracy peaks at layer {best['layer']}: {figure_of(best, 'score'):.3f}, against "
         f"{best['control']:.3f} on the control task.",
         f"Selectivity {trend} with depth, from {figure_of(first, 'score'):.3f} at the embedding to "
         f"{figure_of(last, 'score'):.3f} at layer {last['layer']}.",
     ]
-    shown = accuracy[["layer", "score", "low", "high", "control"]].rename(columns={"score": "accuracy"})
+    shown = accuracy[["layer", "score", "low", "high", "control"]].rename(
+        columns={"score": "accuracy"}
+    )
     shown = shown.assign(selectivity=selectivity["score"].to_numpy())
     report.results["layers"] = shown.to_dict("records")
     control = accuracy.assign(line="control task", score=accuracy["control"], low=None, high=None)
@@ -94,7 +110,14 @@ def _draw(report: plots.Report, table: pd.DataFrame) -> None:
         "Accuracy and selectivity by layer",
         "Layer 0 is the embedding. The control task gives each word type one random tag, so a probe "
         "can learn it only by remembering words. Selectivity is the gap between the two.",
-        plots.curves(pd.concat([table.assign(line="tags"), control]), "layer", "score", line="line", panel="metric", references={"control task"}),
+        plots.curves(
+            pd.concat([table.assign(line="tags"), control]),
+            "layer",
+            "score",
+            line="line",
+            panel="metric",
+            references={"control task"},
+        ),
     )
     report.show(shown, printed=True)
 

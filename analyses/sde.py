@@ -59,13 +59,25 @@ def _errors(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> No
             everyone = {"model": ours, **task.references(batch, mode == "rollout")}
             errors = {name: read_errors(outputs, batch) for name, outputs in everyone.items()}
             masked = int(batch.latents["masked"].sum())
-            rows += [(name, mode, n, *mean_over_reads(e, batch, seed), len(batch), masked) for name, e in errors.items()]
+            rows += [
+                (name, mode, n, *mean_over_reads(e, batch, seed), len(batch), masked)
+                for name, e in errors.items()
+            ]
             if n == task.typical_n:
-                figures = {name: mean_over_reads(each, batch, seed) for name, each in errors.items()}
-                gains = [mean_over_reads(errors[k] - errors["model"], batch, seed) for k in ("repeat_last", "factual_increment")]
+                figures = {
+                    name: mean_over_reads(each, batch, seed) for name, each in errors.items()
+                }
+                gains = [
+                    mean_over_reads(errors[k] - errors["model"], batch, seed)
+                    for k in ("repeat_last", "factual_increment")
+                ]
                 verdict = "does not beat repeating the last value"
                 if gains[0].low > 0:
-                    verdict = "copies the noise" + (" and has learned some of the drift" if gains[1].low > 0 else ", but shows no grasp of the drift")
+                    verdict = "copies the noise" + (
+                        " and has learned some of the drift"
+                        if gains[1].low > 0
+                        else ", but shows no grasp of the drift"
+                    )
                 report.results[mode] = {"n": n, **figures, "gain_over_factual_increment": gains[1]}
                 report.findings.append(
                     f"{'In free rollout' if mode == 'rollout' else 'Teacher-forced'} at N = {n}, the model "
@@ -73,14 +85,24 @@ def _errors(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> No
                     f"{figures['factual_increment'].value:.3g} for adding the factual increment and "
                     f"{figures['repeat_last'].value:.3g} for repeating."
                 )
-    table = report.tables["errors"] = pd.DataFrame(rows, columns=["predictor", "mode", "n", "mse", "low", "high", "prompts", "masked"])
+    table = report.tables["errors"] = pd.DataFrame(
+        rows, columns=["predictor", "mode", "n", "mse", "low", "high", "prompts", "masked"]
+    )
     forced = table[(table["predictor"] == "model") & (table["mode"] == "teacher_forced")]
     report.section(
         "Error against the number of events",
         "Mean squared error over the counterfactual tokens. Teacher forcing shows the true earlier "
         f"values; a rollout feeds back the predictor's own. {forced['masked'].sum():,} of "
         f"{forced['prompts'].sum():,} paths left the allowed range and are masked from there on.",
-        plots.curves(table, "n", "mse", line="predictor", panel="mode", references={"factual_increment", "repeat_last"}, log_y=True),
+        plots.curves(
+            table,
+            "n",
+            "mse",
+            line="predictor",
+            panel="mode",
+            references={"factual_increment", "repeat_last"},
+            log_y=True,
+        ),
     )
     report.show(table[table["n"] == task.typical_n].iloc[:, :6], printed=True)
 
@@ -95,7 +117,9 @@ def _examples(report: plots.Report, run: cfinterp.Run, seed: int) -> None:
         "Paths",
         "The first 12 trajectories drawn, in their first channel: prey x and predator y over time, "
         "and in the phase plane. The model never sees the times.",
-        plots.trajectories(batch.latents["times"], {name: path[..., 0] for name, path in paths.items()}),
+        plots.trajectories(
+            batch.latents["times"], {name: path[..., 0] for name, path in paths.items()}
+        ),
     )
 
 
@@ -109,11 +133,25 @@ def _heads(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> Non
     )
     scores = hooks.head_scores(run.model, batch, ["aligned", "delimiter", "before"], seed=seed)
     decaying, profile = attention_decay(run.model, batch, "query", seed)
-    scores = pd.concat([scores.replace({"kind": {"before": "previous_token"}}), decaying], ignore_index=True)
-    effects = hooks.ablation_sweep(run.model, batch, mode="mean", reference=task.sample(size, seed + 1), seed=seed)
-    leaders = scores.sort_values("score", ascending=False).drop_duplicates("kind").set_index("kind").loc[list(ROLES)]
+    scores = pd.concat(
+        [scores.replace({"kind": {"before": "previous_token"}}), decaying], ignore_index=True
+    )
+    effects = hooks.ablation_sweep(
+        run.model, batch, mode="mean", reference=task.sample(size, seed + 1), seed=seed
+    )
+    leaders = (
+        scores.sort_values("score", ascending=False)
+        .drop_duplicates("kind")
+        .set_index("kind")
+        .loc[list(ROLES)]
+    )
     roles = leaders.reset_index()[["kind", "layer", "head", "score", "chance"]].merge(effects)
-    report.tables |= {"head_scores": scores, "ablations": effects, "roles": roles, "distance": profile}
+    report.tables |= {
+        "head_scores": scores,
+        "ablations": effects,
+        "roles": roles,
+        "distance": profile,
+    }
     report.results["roles"] = roles.to_dict("records")
     for _, row in roles.iterrows():
         report.findings.append(
@@ -134,10 +172,16 @@ def _heads(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> Non
         plots.heatmap(scores, panel="kind", limits=(0.0, 1.0), columns=4),
         plots.heatmap(effects, "effect", title="Rise in error when ablated"),
         plots.heatmap(
-            profile.assign(head=profile.apply(head_name, axis=1)), "attention", x="distance", y="head", title="Attention by distance back"
+            profile.assign(head=profile.apply(head_name, axis=1)),
+            "attention",
+            x="distance",
+            y="head",
+            title="Attention by distance back",
         ),
     )
-    report.show(roles.assign(head=roles.apply(head_name, axis=1)).drop(columns="layer"), printed=True)
+    report.show(
+        roles.assign(head=roles.apply(head_name, axis=1)).drop(columns="layer"), printed=True
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

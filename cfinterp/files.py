@@ -55,7 +55,9 @@ def write_json(path: Path, content: Any) -> None:
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
     """Write a table in which no text can run as a spreadsheet's formula."""
-    texts = {name: table[name].map(_inert) for name in table.select_dtypes(exclude=["number", "bool"])}
+    texts = {
+        name: table[name].map(_inert) for name in table.select_dtypes(exclude=["number", "bool"])
+    }
     write_atomic(path, table.assign(**texts).rename(columns=_inert).to_csv(index=False))
 
 

@@ -60,7 +60,9 @@ class Sheet:
             return math.nan
         value = parse_number(cell)
         if value is None:
-            raise InputError(f"{self.path}, line {line}: {cell[:40]!r} is not a number. Correct it.")
+            raise InputError(
+                f"{self.path}, line {line}: {cell[:40]!r} is not a number. Correct it."
+            )
         for mark in ".,":
             if mark in cell:
                 self._marks.setdefault(mark, line)

@@ -37,7 +37,9 @@ def main(options: Options) -> None:
     for name in (CONFIG, LOG, WEIGHTS):
         write_atomic(folder / name, (run.path / name).read_bytes())
     for name, table in curves.items():
-        write_atomic(folder / CURVES / f"{name}.csv", table.to_csv(index=False, float_format="%.4g"))
+        write_atomic(
+            folder / CURVES / f"{name}.csv", table.to_csv(index=False, float_format="%.4g")
+        )
 
 
 if __name__ == "__main__":

@@ -36,29 +36,46 @@ def as_groups(
     if isinstance(data, pd.DataFrame):
         require_choice("group column", group, data.columns)
         numeric = data.drop(columns=group).select_dtypes("number")
-        tables = {str(name): numeric.iloc[rows] for name, rows in data.groupby(group, sort=False).indices.items()}
+        tables = {
+            str(name): numeric.iloc[rows]
+            for name, rows in data.groupby(group, sort=False).indices.items()
+        }
     else:
-        require(isinstance(data, Mapping), "Give a DataFrame, or a dict of [rows, dim] arrays by base.")
+        require(
+            isinstance(data, Mapping), "Give a DataFrame, or a dict of [rows, dim] arrays by base."
+        )
         tables = {str(name): _table(name, value) for name, value in data.items()}
     for base in bases or ():
         require_choice("base", base, tables)
     tables = {base: tables[base].rename(columns=str) for base in bases or tables}
     require(len(tables) >= 2, f"HCA compares bases, so it needs two or more, not {len(tables)}.")
-    require(len(tables) <= MAX_BASES, f"The limit is {MAX_BASES} bases, not {len(tables)}. Name some as bases.")
+    require(
+        len(tables) <= MAX_BASES,
+        f"The limit is {MAX_BASES} bases, not {len(tables)}. Name some as bases.",
+    )
     first = next(iter(tables.values()))
     names = list(dict.fromkeys(benchmarks or first.columns))
-    require(len(names) <= MAX_COLUMNS, f"The limit is {MAX_COLUMNS:,} columns. Project the rows first.")
-    require(factors <= len(names), f"{factors} factors need at least as many benchmarks, and there are {len(names)}.")
+    require(
+        len(names) <= MAX_COLUMNS, f"The limit is {MAX_COLUMNS:,} columns. Project the rows first."
+    )
+    require(
+        factors <= len(names),
+        f"{factors} factors need at least as many benchmarks, and there are {len(names)}.",
+    )
     require(1 <= factors <= MAX_FACTORS, f"factors must be from 1 to {MAX_FACTORS}, not {factors}.")
     scores, rows = {}, {}
     for base, table in tables.items():
-        require(benchmarks or set(table) == set(names), f"{base} has other columns than the first base.")
+        require(
+            benchmarks or set(table) == set(names), f"{base} has other columns than the first base."
+        )
         for name in names:
             require_choice("numeric column", name, table.columns)
         x = table[names].to_numpy(float, na_value=np.nan)
         whole = np.isfinite(x).all(1)
         if not whole.all():
-            warnings.warn(f"{(~whole).sum()} rows of {base} lack a score and are dropped.", stacklevel=3)
+            warnings.warn(
+                f"{(~whole).sum()} rows of {base} lack a score and are dropped.", stacklevel=3
+            )
         scores[base], rows[base] = x[whole], table.index[whole]
         require(
             whole.sum() >= MIN_ROWS,

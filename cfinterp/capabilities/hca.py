@@ -67,7 +67,10 @@ class Hierarchy:
     @property
     def labels(self) -> list[str]:
         """`factors`, numbered where two have the same name."""
-        return [f"{name} ({i + 1})" if self.factors.count(name) > 1 else name for i, name in enumerate(self.factors)]
+        return [
+            f"{name} ({i + 1})" if self.factors.count(name) > 1 else name
+            for i, name in enumerate(self.factors)
+        ]
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -161,7 +164,9 @@ def fit_groups(groups: Groups, factors: int, limit: int, seed: int) -> Hierarchy
     )
 
 
-def _ica(x: Float[ndarray, "rows benchmark"], factors: int, seed: int) -> tuple[Float[ndarray, "factor benchmark"], bool]:
+def _ica(
+    x: Float[ndarray, "rows benchmark"], factors: int, seed: int
+) -> tuple[Float[ndarray, "factor benchmark"], bool]:
     ica = FastICA(factors, whiten="unit-variance", max_iter=1000, random_state=seed)
     with warnings.catch_warnings(), np.errstate(divide="ignore", invalid="ignore"):
         warnings.simplefilter("ignore", ConvergenceWarning)
@@ -174,7 +179,9 @@ def interpret(
     sources: Float[ndarray, "base factor benchmark"],
     h: Float[ndarray, "factor benchmark"],
     names: Sequence[int] | Int[ndarray, " factor"] | None = None,
-) -> tuple[list[int], list[float], Float[ndarray, "factor benchmark"], Float[ndarray, "base factor factor"]]:
+) -> tuple[
+    list[int], list[float], Float[ndarray, "factor benchmark"], Float[ndarray, "base factor factor"]
+]:
     """Each factor's benchmark, unless `names` fixes them, with its R²; H in their units; the graphs."""
     x = np.concatenate(list(groups.scores.values()))
     x = x - x.mean(0)
@@ -186,10 +193,16 @@ def interpret(
         rest = both - z[:, :i] @ earlier
         cross, sizes = rest[:, 0] @ rest[:, 1:], (rest[:, 1:] ** 2).sum(0)
         slopes = cross / np.where(sizes > 1e-12 * (x**2).sum(0), sizes, np.inf)
-        best = int((slopes * cross).argmax() if names is None else names[i])
+        # With no noise several benchmarks fit exactly; then the one most made of this factor names it.
+        exact = slopes * cross >= (1 - 1e-9) * (slopes * cross).max()
+        best = int(
+            (exact * sizes / (x**2).sum(0).clip(1e-300)).argmax() if names is None else names[i]
+        )
         change[i, :i] = slopes[best] * earlier[:, 1 + best] - earlier[:, 0]
         change[i] /= slopes[best]
         chosen.append(best)
-        r2.append(float(1 - (rest[:, 0] @ rest[:, 0] - slopes[best] * cross[best]) / (z[:, i] @ z[:, i])))
+        r2.append(
+            float(1 - (rest[:, 0] @ rest[:, 0] - slopes[best] * cross[best]) / (z[:, i] @ z[:, i]))
+        )
     b = np.tril(sources @ h.T) @ np.linalg.inv(change)
     return chosen, r2, change @ h, np.tril(-b / np.diagonal(b, 0, 1, 2)[..., None], -1)

@@ -20,14 +20,20 @@ def base_in(name: str) -> tuple[str, float] | None:
     if len(families) != 1 or size is None:
         return None
     [(family, version)] = families
-    if not version and family in ("llama", "qwen", "phi"):  # these reuse their sizes across versions
+    if not version and family in (
+        "llama",
+        "qwen",
+        "phi",
+    ):  # these reuse their sizes across versions
         return None
     version = "" if family == "mistral" else version.replace("_", ".")
     stem = family + version if family == "qwen" else "-".join(filter(None, (family, version)))
     return f"{stem}-{size[0]}", float(size[1]) / (1000 if size[2] == "m" else 1)
 
 
-def infer_bases(names: Sequence[str], parents: Sequence[str], billions: Sequence[float]) -> list[str | None]:
+def infer_bases(
+    names: Sequence[str], parents: Sequence[str], billions: Sequence[float]
+) -> list[str | None]:
     """Each model's base: that of its oldest declared ancestor whose name spells one, else its own.
 
     A base whose size does not fit the model's parameter count is passed over.
@@ -43,5 +49,14 @@ def infer_bases(names: Sequence[str], parents: Sequence[str], billions: Sequence
             line.append(parent)
         spelt = filter(None, map(base_in, reversed(line)))
         known = count > 0 and math.isfinite(count)
-        bases.append(next((base for base, size in spelt if not known or abs(count - size) <= TOLERANCE * size), None))
+        bases.append(
+            next(
+                (
+                    base
+                    for base, size in spelt
+                    if not known or abs(count - size) <= TOLERANCE * size
+                ),
+                None,
+            )
+        )
     return bases

@@ -72,7 +72,10 @@ def stability(hierarchy: Hierarchy, resamples: int = 200, seed: int = 0) -> Stab
     places = Counter((place, name) for order in found for place, name in enumerate(order, start=1))
     return Stability(
         orders=pd.DataFrame(orders, columns=["order", "count", "share"]),
-        places=pd.DataFrame([(*key, n / resamples) for key, n in sorted(places.items())], columns=["place", "benchmark", "share"]),
+        places=pd.DataFrame(
+            [(*key, n / resamples) for key, n in sorted(places.items())],
+            columns=["place", "benchmark", "share"],
+        ),
         survival=found.count(hierarchy.factors) / resamples,
         gap=hierarchy.runner_up - hierarchy.mic,
         shuffled=np.array(shuffled),
@@ -85,7 +88,9 @@ def stability(hierarchy: Hierarchy, resamples: int = 200, seed: int = 0) -> Stab
 def _in_fitted_order(fitted: Hierarchy, again: Hierarchy) -> Float[ndarray, "base factor factor"]:
     """A resample's graphs once each of its sources takes the place of the one it most resembles."""
     matched = []
-    for x, old, new in zip(fitted.groups.scores.values(), fitted.sources, again.sources, strict=True):
+    for x, old, new in zip(
+        fitted.groups.scores.values(), fitted.sources, again.sources, strict=True
+    ):
         likeness = np.abs(np.corrcoef(old @ x.T, new @ x.T)[: len(old), len(old) :])
         matched.append(new[linear_sum_assignment(likeness, maximize=True)[1]])
     sources = np.stack(matched)
@@ -108,5 +113,7 @@ def sensitivity(hierarchy: Hierarchy, others: Mapping[str, Any] | None = None) -
     results = []
     for change, base, groups in trials:
         again = fit_groups(groups, factors, EXHAUSTIVE_LIMIT, hierarchy.seed)
-        results.append((change, base, again.mic, " → ".join(again.factors), again.factors == hierarchy.factors))
+        results.append(
+            (change, base, again.mic, " → ".join(again.factors), again.factors == hierarchy.factors)
+        )
     return pd.DataFrame(results, columns=["change", "base", "mic", "order", "same_order"])

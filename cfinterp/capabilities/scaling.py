@@ -42,26 +42,37 @@ def scaling_laws(table: pd.DataFrame, benchmarks: Sequence[str]) -> pd.DataFrame
     return pd.DataFrame(rows)
 
 
-def _fit(x: Float[ndarray, " rows"], tuned: Float[ndarray, " rows"], y: Float[ndarray, " rows"]) -> dict[str, Any]:
+def _fit(
+    x: Float[ndarray, " rows"], tuned: Float[ndarray, " rows"], y: Float[ndarray, " rows"]
+) -> dict[str, Any]:
     free = 5 if np.ptp(tuned) else 4
 
     def residuals(values: Float[ndarray, " free"]) -> Float[ndarray, " rows"]:
         return law(x, tuned, [*values, 0][:5]) - y
 
-    lower = [-np.inf, 0, -np.inf, -np.inf, -np.inf][:free]  # -k is the same curve with other L and b
+    lower = [-np.inf, 0, -np.inf, -np.inf, -np.inf][
+        :free
+    ]  # -k is the same curve with other L and b
     fits = [
-        optimize.least_squares(residuals, [np.ptp(y), k, x0, y.min(), 0][:free], bounds=(lower, np.inf), max_nfev=200)
+        optimize.least_squares(
+            residuals, [np.ptp(y), k, x0, y.min(), 0][:free], bounds=(lower, np.inf), max_nfev=200
+        )
         for k, x0 in itertools.product((1, 4), np.quantile(x, [0.25, 0.5, 0.75]))
     ]
     best = min(fits, key=lambda each: each.cost)
     _, sizes, directions = np.linalg.svd(best.jac, full_matrices=False)
     spread = np.linalg.norm(directions / sizes.clip(1e-12)[:, None], axis=0)
-    values, errors = (np.append(part, np.nan)[:5] for part in (best.x, spread * np.sqrt(2 * best.cost / (len(y) - free))))
+    values, errors = (
+        np.append(part, np.nan)[:5]
+        for part in (best.x, spread * np.sqrt(2 * best.cost / (len(y) - free)))
+    )
     reach = stats.t.ppf(0.975, len(y) - free) * errors[4]
     return dict(zip(PARAMETERS, values, strict=True)) | {
         "c_low": values[4] - reach,
         "c_high": values[4] + reach,
         "r2": 1 - 2 * best.cost / (len(y) * y.var()) if np.ptp(y) else np.nan,
         "rows": len(y),
-        "identified": bool(np.ptp(y) and x.min() < values[2] < x.max() and (errors[:2] < np.abs(values[:2])).all()),
+        "identified": bool(
+            np.ptp(y) and x.min() < values[2] < x.max() and (errors[:2] < np.abs(values[:2])).all()
+        ),
     }

@@ -28,7 +28,9 @@ class Solution(NamedTuple):
     method: str
 
 
-def shared_rows(ordered: Float[ndarray, "choice base factor benchmark"]) -> Float[ndarray, "choice factor benchmark"]:
+def shared_rows(
+    ordered: Float[ndarray, "choice base factor benchmark"],
+) -> Float[ndarray, "choice factor benchmark"]:
     """H, a row at a time: the main direction of the bases' rows once the earlier ones are removed."""
     h = np.zeros((len(ordered), *ordered.shape[2:]))
     for i in range(ordered.shape[2]):
@@ -40,7 +42,9 @@ def shared_rows(ordered: Float[ndarray, "choice base factor benchmark"]) -> Floa
     return h
 
 
-def _off_diagonal(mh: Float[ndarray, "*many d d"], back: Float[ndarray, "*many d d"]) -> Float[ndarray, "*many"]:
+def _off_diagonal(
+    mh: Float[ndarray, "*many d d"], back: Float[ndarray, "*many d d"]
+) -> Float[ndarray, "*many"]:
     """The inexactness, from M Hᵀ and H pinv(M)."""
     squares = (np.tril(mh) @ back) ** 2
     return (1 - np.diagonal(squares, 0, -2, -1) / squares.sum(-1).clip(1e-300)).mean(-1).clip(0)
@@ -52,28 +56,46 @@ def evaluate(
     """H and each base's inexactness, for each choice of orders."""
     bases, inverse = np.arange(len(unmixing))[:, None], np.linalg.pinv(unmixing).swapaxes(1, 2)
     results = []
-    for part in np.array_split(choices, min(len(choices), 1 + len(choices) * unmixing.size // 2**22)):
+    for part in np.array_split(
+        choices, min(len(choices), 1 + len(choices) * unmixing.size // 2**22)
+    ):
         ordered = unmixing[bases, part]
         h = shared_rows(ordered)
         columns = h[:, None].swapaxes(2, 3)
-        results.append((h, _off_diagonal(ordered @ columns, (inverse[bases, part] @ columns).swapaxes(2, 3))))
+        results.append(
+            (h, _off_diagonal(ordered @ columns, (inverse[bases, part] @ columns).swapaxes(2, 3)))
+        )
     return np.concatenate([h for h, _ in results]), np.concatenate([each for _, each in results])
 
 
-def search(unmixing: Float[ndarray, "base factor benchmark"], limit: int = EXHAUSTIVE_LIMIT) -> Solution:
+def search(
+    unmixing: Float[ndarray, "base factor benchmark"], limit: int = EXHAUSTIVE_LIMIT
+) -> Solution:
     """The orders of least MIC: among all if there are at most `limit`, else by the heuristic."""
     bases, factors, _ = unmixing.shape
     orders = np.array(list(itertools.permutations(range(factors))))
     exhaustive = math.factorial(factors) ** bases <= limit
-    picks = np.array(list(itertools.product(range(len(orders)), repeat=bases))) if exhaustive else _candidates(unmixing, orders)
+    picks = (
+        np.array(list(itertools.product(range(len(orders)), repeat=bases)))
+        if exhaustive
+        else _candidates(unmixing, orders)
+    )
     h, inexactness = evaluate(unmixing, orders[picks])
     mic = inexactness.max(1)
     best, *rest = mic.argsort(kind="stable")[:2]
     runner_up = float(mic[rest[0]]) if rest else math.nan
-    return Solution(orders[picks[best]], h[best], inexactness[best], runner_up, "exhaustive" if exhaustive else "heuristic")
+    return Solution(
+        orders[picks[best]],
+        h[best],
+        inexactness[best],
+        runner_up,
+        "exhaustive" if exhaustive else "heuristic",
+    )
 
 
-def _candidates(unmixing: Float[ndarray, "base factor benchmark"], orders: Int[ndarray, "order factor"]) -> Int[ndarray, "choice base"]:
+def _candidates(
+    unmixing: Float[ndarray, "base factor benchmark"], orders: Int[ndarray, "order factor"]
+) -> Int[ndarray, "choice base"]:
     """Start H from each order of each single base; let every base pick its best order; refit; repeat."""
     ordered = unmixing[:, orders]
     inverse = np.linalg.pinv(unmixing).swapaxes(1, 2)[:, orders]
@@ -81,7 +103,9 @@ def _candidates(unmixing: Float[ndarray, "base factor benchmark"], orders: Int[n
     h = shared_rows(starts[:: math.ceil(len(starts) ** 2 / HEURISTIC_WORK)])
     seen: set[tuple[int, ...]] = set()
     for _ in range(20):
-        mh, back = (np.einsum("koim,sjm->skoij", each, h, optimize=True) for each in (ordered, inverse))
+        mh, back = (
+            np.einsum("koim,sjm->skoij", each, h, optimize=True) for each in (ordered, inverse)
+        )
         picks = _off_diagonal(mh, back.swapaxes(3, 4)).argmin(2)
         fresh = sorted(set(map(tuple, picks.tolist())) - seen)
         if not fresh:
@@ -91,5 +115,7 @@ def _candidates(unmixing: Float[ndarray, "base factor benchmark"], orders: Int[n
     # The best one's neighbours supply the runner-up, and now and then an improvement.
     found = np.array(sorted(seen))
     best = found[evaluate(unmixing, orders[found])[1].max(1).argmin()].tolist()
-    seen.update((*best[:k], o, *best[k + 1 :]) for k in range(len(best)) for o in range(len(orders)))
+    seen.update(
+        (*best[:k], o, *best[k + 1 :]) for k in range(len(best)) for o in range(len(orders))
+    )
     return np.array(sorted(seen))

@@ -31,21 +31,33 @@ class Synthetic(NamedTuple):
 
 
 def synthetic(
-    rows: int = 5000, bases: int = 4, factors: int = 3, benchmarks: int = 6, sources: str = "laplace", seed: int = 0
+    rows: int = 5000,
+    bases: int = 4,
+    factors: int = 3,
+    benchmarks: int = 6,
+    sources: str = "laplace",
+    seed: int = 0,
 ) -> Synthetic:
     """`rows` models a base. Each base has its own edge weights; all share one map to the benchmarks."""
     require_choice("kind of source", sources, ("laplace", "uniform", "gaussian"))
     require(1 <= factors <= benchmarks, f"factors must be from 1 to the {benchmarks} benchmarks.")
-    require(min(rows, bases) >= 1 and rows * bases * benchmarks <= 10**8, "Ask for 1 to 100 million scores.")
+    require(
+        min(rows, bases) >= 1 and rows * bases * benchmarks <= 10**8,
+        "Ask for 1 to 100 million scores.",
+    )
     random = np.random.default_rng(seed)
     loadings = np.eye(factors, benchmarks) + random.uniform(0, 0.3, (factors, benchmarks))
     # Edges are spread evenly over the bases: were they alike, no order could be told from another.
     levels = np.broadcast_to(np.linspace(-1, 1.4, bases)[:, None, None], (bases, factors, factors))
     weights = np.tril(random.permuted(levels, axis=0), -1)
-    draw = {"laplace": random.laplace, "uniform": random.uniform, "gaussian": random.normal}[sources]
+    draw = {"laplace": random.laplace, "uniform": random.uniform, "gaussian": random.normal}[
+        sources
+    ]
     noise = draw(size=(bases, rows, factors))
     noise = (noise - noise.mean()) / noise.std() * random.uniform(3, 6, (bases, 1, factors))
     x = 40 + noise @ np.linalg.inv(np.eye(factors) - weights).swapaxes(1, 2) @ loadings
-    table = pd.DataFrame(x.reshape(-1, benchmarks), columns=[f"test {i + 1}" for i in range(benchmarks)])
+    table = pd.DataFrame(
+        x.reshape(-1, benchmarks), columns=[f"test {i + 1}" for i in range(benchmarks)]
+    )
     table.insert(0, "base", np.repeat([f"base {i + 1}" for i in range(bases)], rows))
     return Synthetic(table, np.linalg.pinv(loadings).T, weights)

@@ -15,9 +15,17 @@ def subspace_distances(hierarchy: Hierarchy) -> pd.DataFrame:
     count, tops, explained = len(hierarchy.factors), {}, {}
     for base, x in hierarchy.groups.scores.items():
         _, sizes, directions = np.linalg.svd(x - x.mean(0), full_matrices=False)
-        tops[base], explained[base] = directions[:count], (sizes[:count] ** 2).sum() / (sizes**2).sum()
+        tops[base], explained[base] = (
+            directions[:count],
+            (sizes[:count] ** 2).sum() / (sizes**2).sum(),
+        )
     rows = [
-        (base, other, max(0, 1 - np.linalg.svd(ours @ theirs.T, compute_uv=False).mean()), explained[base])
+        (
+            base,
+            other,
+            max(0, 1 - np.linalg.svd(ours @ theirs.T, compute_uv=False).mean()),
+            explained[base],
+        )
         for base, ours in tops.items()
         for other, theirs in tops.items()
     ]

@@ -45,7 +45,9 @@ class Table:
         return str(spellings[name.casefold()])
 
 
-def read_table(path: str | Path, group: str | None = None, benchmarks: Sequence[str] | None = None) -> Table:
+def read_table(
+    path: str | Path, group: str | None = None, benchmarks: Sequence[str] | None = None
+) -> Table:
     """Read scores. Names of columns and bases match in any letter case.
 
     By default the benchmarks are the Open LLM Leaderboard's six if they are there, and otherwise
@@ -54,13 +56,18 @@ def read_table(path: str | Path, group: str | None = None, benchmarks: Sequence[
     cells = _Cells(Path(path))
     names, parents = cells.text(*NAMES), cells.text(PARENT)
     grouping = cells.need(group) if group else cells.find(*GROUPS)
-    if grouping is None and cells.find("fullname") is None:  # elsewhere this column names the base itself
+    if (
+        grouping is None and cells.find("fullname") is None
+    ):  # elsewhere this column names the base itself
         grouping = cells.find(PARENT)
     if grouping is not None:
         bases = cells.text(grouping)
         bases = bases.groupby(bases.str.casefold()).transform("first").where(bases != "")
     else:
-        require(cells.find(*NAMES), f"{path} has no column of bases or model names. Name one with --group: {cells}.")
+        require(
+            cells.find(*NAMES),
+            f"{path} has no column of bases or model names. Name one with --group: {cells}.",
+        )
         inferred = infer_bases(names.tolist(), parents.tolist(), cells.numbers(BILLIONS).tolist())
         bases = pd.Series(inferred, names.index, dtype=object)
 
@@ -69,8 +76,14 @@ def read_table(path: str | Path, group: str | None = None, benchmarks: Sequence[
     elif all(map(cells.find, LEADERBOARD)):
         chosen = list(LEADERBOARD)
     else:
-        skipped = {grouping, cells.find(*NAMES), *map(cells.find, (BILLIONS, TOKENS, "id", "index", "rank", "average", "unnamed: 0"))}
-        chosen = [name for name in cells.table if name not in skipped and cells.mostly_numbers(name)]
+        skipped = {
+            grouping,
+            cells.find(*NAMES),
+            *map(cells.find, (BILLIONS, TOKENS, "id", "index", "rank", "average", "unnamed: 0")),
+        }
+        chosen = [
+            name for name in cells.table if name not in skipped and cells.mostly_numbers(name)
+        ]
     require(chosen, f"{path} has no columns of scores. Check its header and separator: {cells}.")
     usual = {_key(name): name for name in LEADERBOARD}
     scores = pd.DataFrame({usual.get(_key(name), name): cells.numbers(name) for name in chosen})
@@ -81,7 +94,9 @@ def read_table(path: str | Path, group: str | None = None, benchmarks: Sequence[
     official = cells.text("Official Providers").str.casefold().isin(("true", "yes", "1"))
     tuned = kind.str.startswith("finetuned")
     scaling = scores.assign(compute=np.log10(6 * size.where(size > 0)), tuned=tuned)
-    labelled = scores.assign(base=bases)[["base", *scores]].set_index(names.where(names != "", names.index.astype(str)).rename("model"))
+    labelled = scores.assign(base=bases)[["base", *scores]].set_index(
+        names.where(names != "", names.index.astype(str)).rename("model")
+    )
     return Table(
         scores=labelled[(whole & bases.notna()).to_numpy()],
         benchmarks=list(scores),
@@ -107,8 +122,16 @@ class _Cells:
             self.sheet = Sheet(path, MAX_BYTES, "\t;|,")
             rows = iter(self.sheet)
             header = next(rows, (0, []))[1]
-            body = dict(itertools.islice(((n, row) for n, row in rows if row != header), MAX_CELLS // max(len(header), 1) + 1))
-            require(len(body) * len(header) <= MAX_CELLS, f"{path} has over {MAX_CELLS:,} cells. Give a part of it.")
+            body = dict(
+                itertools.islice(
+                    ((n, row) for n, row in rows if row != header),
+                    MAX_CELLS // max(len(header), 1) + 1,
+                )
+            )
+            require(
+                len(body) * len(header) <= MAX_CELLS,
+                f"{path} has over {MAX_CELLS:,} cells. Give a part of it.",
+            )
             for line, row in body.items():
                 require(
                     not any(row[len(header) :]),
@@ -126,7 +149,9 @@ class _Cells:
 
     def find(self, *names: str) -> str | None:
         loose = {_key(column): column for column in reversed(self.table.columns)}
-        return next((n if n in self.table else loose[_key(n)] for n in names if _key(n) in loose), None)
+        return next(
+            (n if n in self.table else loose[_key(n)] for n in names if _key(n) in loose), None
+        )
 
     def need(self, name: str) -> str:
         column = self.find(name)
@@ -147,9 +172,16 @@ class _Cells:
     def numbers(self, name: str) -> "pd.Series[float]":
         cells = self.text(name)
         if self.sheet is not None:
-            return pd.Series([self.sheet.number(c, n) for n, c in zip(cells.index, cells, strict=True)], cells.index, float)
+            return pd.Series(
+                [self.sheet.number(c, n) for n, c in zip(cells.index, cells, strict=True)],
+                cells.index,
+                float,
+            )
         wrong = cells[(cells != "") & cells.map(parse_number).isna()]
-        require(wrong.empty, f"{self.path}: {name} holds {wrong.head(1).tolist()}, which is not a number.")
+        require(
+            wrong.empty,
+            f"{self.path}: {name} holds {wrong.head(1).tolist()}, which is not a number.",
+        )
         return cells.map(parse_number).astype(float)
 
 
@@ -160,9 +192,17 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     check_file(path, MAX_BYTES)
     try:
         about = parquet.read_metadata(path)
-        require(about.num_rows * about.num_columns <= MAX_CELLS, f"{path} has over {MAX_CELLS:,} cells. Give a part of it.")
+        require(
+            about.num_rows * about.num_columns <= MAX_CELLS,
+            f"{path} has over {MAX_CELLS:,} cells. Give a part of it.",
+        )
         table = parquet.read_table(path).to_pandas()
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is truncated or not Parquet ({error}). Save it again.") from None
     table = table.reset_index(drop=table.index.name is None).astype(object)
-    return table.where(table.notna(), "").map(lambda cell: str(cell).strip()).astype(object).rename(columns=str)
+    return (
+        table.where(table.notna(), "")
+        .map(lambda cell: str(cell).strip())
+        .astype(object)
+        .rename(columns=str)
+    )

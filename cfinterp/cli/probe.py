@@ -50,7 +50,9 @@ def main(words: list[str]) -> None:
         check_pdf_export()
     plan = read_plan(options.config, options.params, options.seed)
     table, notes = run_plan(plan, options.seed, device, working)
-    report = plots.Report("Probing report", f"{options.config.name}; {len(plan.settings)} probes a representation")
+    report = plots.Report(
+        "Probing report", f"{options.config.name}; {len(plan.settings)} probes a representation"
+    )
     report.tables["probes"] = table
     report.results |= {"parameter_files": plan.parameter_files, "summary": []}
     for note in notes:
@@ -101,9 +103,17 @@ def _task(report: plots.Report, task: str, table: pd.DataFrame) -> None:
     report.results["summary"] += summary
     report.show(pd.DataFrame(summary), printed=True)
     for probe, rows in pd.DataFrame(summary).groupby("probe", sort=False):
-        best, *others = (row for _, row in rows.sort_values("hypervolume", ascending=False).iterrows())
+        best, *others = (
+            row for _, row in rows.sort_values("hypervolume", ascending=False).iterrows()
+        )
         clear = all(best["low"] > other["high"] for other in others)
-        lead = "" if not others else ", clear of the rest" if clear else ", within the others' intervals"
+        lead = (
+            ""
+            if not others
+            else ", clear of the rest"
+            if clear
+            else ", within the others' intervals"
+        )
         report.findings.append(
             f"{task}, {probe} probes: {best['representation']} has {'the largest' if others else 'a'} "
             f"hypervolume, {best['hypervolume']:.2f}{lead}. Its median accuracy is "

@@ -61,7 +61,9 @@ def main(words: list[str]) -> None:
     print_table(table.drop(columns=hidden, errors="ignore"))
     print(f"Table: {options.out / 'sweep.csv'}")
     if failed := (table["status"] == "failed").sum():
-        sys.exit(f"error: {failed} of {len(table)} runs failed. The table's message column says why.")
+        sys.exit(
+            f"error: {failed} of {len(table)} runs failed. The table's message column says why."
+        )
 
 
 def _value(text: str) -> Any:

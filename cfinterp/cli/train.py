@@ -32,7 +32,9 @@ class Destination:
 
 def main(words: list[str]) -> None:
     """Train the preset named first, with the fields that the flags change."""
-    source, *flags = ["regression-quick", *words] if words in (["-h"], ["--help"]) else words or ["-"]
+    source, *flags = (
+        ["regression-quick", *words] if words in (["-h"], ["--help"]) else words or ["-"]
+    )
     require(
         not source.startswith("-"),
         f"Name what to train first: cfinterp train PRESET --out DIR. Presets: {', '.join(PRESETS)}.",

@@ -10,4 +10,17 @@ from cfinterp.hooks.paths import path_patch
 from cfinterp.hooks.scores import head_scores
 from cfinterp.hooks.steering import erase, steer
 
-__all__ = ["ablate", "ablation_sweep", "collect", "describe_attention", "erase", "find_circuit", "head_scores", "interchange", "patch", "path_patch", "steer", "stream"]
+__all__ = [
+    "ablate",
+    "ablation_sweep",
+    "collect",
+    "describe_attention",
+    "erase",
+    "find_circuit",
+    "head_scores",
+    "interchange",
+    "patch",
+    "path_patch",
+    "steer",
+    "stream",
+]

@@ -119,7 +119,11 @@ def ablate(
             rows = None if chunk is None else chunk.rows
             rows = torch.arange(len(activation)) if rows is None else rows
             # In a call made straight to the lens, the padding is unknown.
-            real = activation.new_zeros(activation.shape[:2]).bool() if chunk is None else chunk.real_tokens
+            real = (
+                activation.new_zeros(activation.shape[:2]).bool()
+                if chunk is None
+                else chunk.real_tokens
+            )
             return Edit(*key, replacements.get(key, rows, real), parts[key]).apply(activation)
 
         return replace

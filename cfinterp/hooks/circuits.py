@@ -39,7 +39,10 @@ class Resampler:
         return moves(
             list(self._lent),
             lambda twin: [
-                [Edit("z", layer, self._lent[twin]["z", layer], heads) for layer, heads in cell.items()]
+                [
+                    Edit("z", layer, self._lent[twin]["z", layer], heads)
+                    for layer, heads in cell.items()
+                ]
                 for cell in by_layer
             ],
         )
@@ -65,7 +68,12 @@ def find_circuit(model: Model | Lens, pairs: Pairs, keep: float = 0.9) -> list[H
     circuit = resampler.heads
 
     def harm(circuits: list[list[Head]]) -> Float[Tensor, " set"]:
-        return resampler.lost([resampler.outside(heads) for heads in circuits]).abs().nan_to_num().amax(0)
+        return (
+            resampler.lost([resampler.outside(heads) for heads in circuits])
+            .abs()
+            .nan_to_num()
+            .amax(0)
+        )
 
     while circuit:
         alone = harm([[other for other in circuit if other != head] for head in circuit])
@@ -74,6 +82,10 @@ def find_circuit(model: Model | Lens, pairs: Pairs, keep: float = 0.9) -> list[H
         ranked = [circuit[index] for index in alone.argsort(stable=True)]
         # Many may go at once only while that costs little, so that the budget lasts to the end.
         counts = sorted({max(1, len(ranked) * eighths // 8) for eighths in (0, 1, 2, 4, 6, 7)})
-        cheap = harm([ranked[count:] for count in counts]) <= torch.lerp(alone.min(), alone.new_tensor(1 - keep), 0.25)
-        circuit = sorted(ranked[max((c for c, ok in zip(counts, cheap, strict=True) if ok), default=1) :])
+        cheap = harm([ranked[count:] for count in counts]) <= torch.lerp(
+            alone.min(), alone.new_tensor(1 - keep), 0.25
+        )
+        circuit = sorted(
+            ranked[max((c for c, ok in zip(counts, cheap, strict=True) if ok), default=1) :]
+        )
     return circuit

@@ -68,10 +68,10 @@ def stream(
     keys = [(site, layer) for layer in check_layers(lens, layers) for site in names]
     require(keys, "Ask for at least one site and one layer.")
     label = positions if isinstance(positions, str) else "all" if positions is None else "chosen"
-    marked = prompts.replace(positions={"kept": resolve_positions(prompts, positions)})
+    marked = prompts.replace(latents={"kept": resolve_positions(prompts, positions)})
 
     def part(chunk: Batch) -> Activations:
-        at = chunk.positions["kept"]
+        at = chunk.latents["kept"]
 
         def keep(site: str, activation: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
             kept = take(activation.transpose(1, 2) if site == "pattern" else activation, at)
@@ -82,7 +82,7 @@ def stream(
 
     return ActivationStream(
         lambda: map(part, chunks(model, marked, outputs=False)),
-        marked.positions["kept"] >= 0,
+        marked.latents["kept"] >= 0,
         label,
     )
 

@@ -73,7 +73,9 @@ def aligned(
         f"{list(other.inputs.shape)}, or their padding differs. `task.pairs` makes such prompts.",
     )
     if read_at is None and isinstance(first, Batch):
-        require(torch.equal(one.read_at, other.read_at), "The two batches must share their read_at.")
+        require(
+            torch.equal(one.read_at, other.read_at), "The two batches must share their read_at."
+        )
         return one, other
     at = resolve_positions(one, -1 if read_at is None else read_at)
     reading = {"read_at": at.clamp_min(0), "weights": (at >= 0).float(), "targets": None}
@@ -91,7 +93,9 @@ def twins(
     for replay in replays(model, base, max_bytes):
         chunk = replay.chunk
         rows = torch.arange(len(chunk)) if chunk.rows is None else chunk.rows
-        other = source[rows.to(source.inputs.device)].to(chunk.inputs.device).replace(rows=chunk.rows)
+        other = (
+            source[rows.to(source.inputs.device)].to(chunk.inputs.device).replace(rows=chunk.rows)
+        )
         outputs = read_chunk(model, other)
         measure = checked(metric or _towards(replay.outputs, outputs, chunk, other))
         ends = torch.stack([measure(each, chunk) for each in (replay.outputs, outputs)], 1)

@@ -36,12 +36,16 @@ def interchange(
     in output on the change in the answer; for classes, the share of the answer's missing
     probability that it gains. `ceiling` is the score of the source prompt itself.
     """
-    require(isinstance(pairs, Pairs), "Give pairs of prompts from `run.task.pairs(size, variable)`.")
+    require(
+        isinstance(pairs, Pairs), "Give pairs of prompts from `run.task.pairs(size, variable)`."
+    )
     base, source = aligned(model, pairs.base, pairs.source)
     if base.targets is None:
         raise InputError("The base prompts need targets, to measure the answer from.")
     changed = sum_over_reads(_differs(pairs.answer, base.targets), base)
-    require(changed.any(), f"Changing {pairs.variable} changes no answer, so nothing can be scored.")
+    require(
+        changed.any(), f"Changing {pairs.variable} changes no answer, so nothing can be scored."
+    )
     base = base.replace(latents={"answer": pairs.answer})
     grid = Grid(model, base, site, by, positions, layers)
     found = moves(twins(model, base, source, _towards_answer, max_bytes), grid.cells)
@@ -51,7 +55,9 @@ def interchange(
         room = changed.to(found.base.device) - found.base
     gains = torch.cat([found.values, found.source[:, None]], 1) - found.base[:, None]
     scores = ratio_interval(gains, room, seed).numpy()
-    table = grid.table().assign(score=scores[0, :-1], low=scores[1, :-1], high=scores[2, :-1], ceiling=scores[0, -1])
+    table = grid.table().assign(
+        score=scores[0, :-1], low=scores[1, :-1], high=scores[2, :-1], ceiling=scores[0, -1]
+    )
     table.insert(0, "variable", pairs.variable)
     return table
 

@@ -13,7 +13,13 @@ from cfinterp.errors import require, require_choice
 from cfinterp.hooks.contrast import Moves, Twin, aligned, moves, twins
 from cfinterp.hooks.edits import Edit
 from cfinterp.hooks.replay import Metric
-from cfinterp.hooks.sites import HEAD_SITES, Positions, check_editable, check_layers, resolve_positions
+from cfinterp.hooks.sites import (
+    HEAD_SITES,
+    Positions,
+    check_editable,
+    check_layers,
+    resolve_positions,
+)
 from cfinterp.models import Model
 from cfinterp.models.lens import Lens
 from cfinterp.models.running import Prompts, lens_of
@@ -39,7 +45,9 @@ class Grid:
             by = "head" if site in HEAD_SITES else "position"
         self.by = [by] if isinstance(by, str) else list(by)
         for axis in self.by:
-            require_choice(f"axis of {site}", axis, ["layer", "position", *["head"] * (site in HEAD_SITES)])
+            require_choice(
+                f"axis of {site}", axis, ["layer", "position", *["head"] * (site in HEAD_SITES)]
+            )
         self.places = _places(batch, positions, "position" in self.by)
         self.index: list[tuple[int, Any, int | None]] = []
 
@@ -51,9 +59,19 @@ class Grid:
         heads = range(next(iter(values.values())).shape[2]) if "head" in self.by else [None]
         self.index = list(itertools.product(self.layers, self.places, heads))
         rows = twin.replay.chunk.rows
-        here = {name: None if at is None else at[rows.to(at.device)] for name, at in self.places.items()}  # type: ignore[union-attr]
+        here = {
+            name: None if at is None else at[rows.to(at.device)] for name, at in self.places.items()
+        }  # type: ignore[union-attr]
         return [
-            [Edit(self.site, layer, values[self.site, layer], None if head is None else [head], here[place])]
+            [
+                Edit(
+                    self.site,
+                    layer,
+                    values[self.site, layer],
+                    None if head is None else [head],
+                    here[place],
+                )
+            ]
             for layer, place, head in self.index
         ]
 
@@ -73,14 +91,21 @@ def _places(
     listed = list(positions) if isinstance(positions, list | tuple | range) else [positions]
     require(listed, "positions is empty; give at least one, or None for all.")
     places: dict[Any, Any] = {
-        "chosen" if isinstance(each, Tensor) else each: resolve_positions(batch, each).reshape(len(batch), -1)
+        "chosen" if isinstance(each, Tensor) else each: resolve_positions(batch, each).reshape(
+            len(batch), -1
+        )
         for each in listed
     }
     return places if apart or len(places) == 1 else {"chosen": torch.cat(list(places.values()), 1)}
 
 
 def directed(
-    model: Model | Lens, clean: Prompts, corrupt: Prompts, direction: str, read_at: Positions, metric: Metric | None
+    model: Model | Lens,
+    clean: Prompts,
+    corrupt: Prompts,
+    direction: str,
+    read_at: Positions,
+    metric: Metric | None,
 ) -> tuple[Batch, Batch, Metric | None]:
     """The prompts that run, those that lend activations, and a metric that sees the clean batch."""
     require_choice("direction", direction, ("denoise", "noise"))
@@ -101,7 +126,9 @@ def with_effects(table: pd.DataFrame, found: Moves, direction: str, seed: int) -
     ends = [found.base.mean().item(), found.source.mean().item()]
     clean, corrupt = ends if direction == "noise" else ends[::-1]
     value = found.values.mean(0).cpu().numpy()
-    return table.assign(effect=effect, low=low, high=high, value=value, clean=clean, corrupt=corrupt)
+    return table.assign(
+        effect=effect, low=low, high=high, value=value, clean=clean, corrupt=corrupt
+    )
 
 
 def patch(

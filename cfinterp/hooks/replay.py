@@ -62,7 +62,9 @@ class Replay:
 
     def check_live(self, site: str, layer: int) -> None:
         """Refuse a q, k or v whose edits this model discards, which would read as no effect."""
-        before, after = self.record([[Edit(site, layer, torch.tensor(v))] for v in (0.0, 1.0)], ("z", layer))
+        before, after = self.record(
+            [[Edit(site, layer, torch.tensor(v))] for v in (0.0, 1.0)], ("z", layer)
+        )
         if site == "k":  # equal keys all give uniform attention, so compare with the real ones
             [before] = self.record([[]], ("z", layer))
         require(

@@ -10,7 +10,15 @@ from torch import Tensor
 
 from cfinterp.errors import InputError, require
 from cfinterp.hooks.edits import position_mask
-from cfinterp.hooks.sites import HEAD_SITES, Positions, check_editable, check_heads, check_layers, hook_name, resolve_positions
+from cfinterp.hooks.sites import (
+    HEAD_SITES,
+    Positions,
+    check_editable,
+    check_heads,
+    check_layers,
+    hook_name,
+    resolve_positions,
+)
 from cfinterp.models import Model
 from cfinterp.models.lens import Lens, attached
 from cfinterp.models.model import RUNNING
@@ -46,7 +54,13 @@ def steer(
     )
     along = torch.linalg.pinv(rows, rtol=1e-5) if hasattr(direction, "directions") else rows.T
     shift = along @ amounts.expand(len(rows))
-    with _changing(model, direction, (site, layer, head), positions, lambda x: x + shift.to(x.dtype).to(x.device)):
+    with _changing(
+        model,
+        direction,
+        (site, layer, head),
+        positions,
+        lambda x: x + shift.to(x.dtype).to(x.device),
+    ):
         yield
 
 
@@ -69,8 +83,12 @@ def erase(
     rows = _rows(direction)
     _, sizes, basis = torch.linalg.svd(rows, full_matrices=False)
     basis = basis[sizes > 1e-5 * sizes[0]].float()
-    origin = torch.as_tensor(getattr(direction, "centre", 0.0) if centre is None else centre).float()
-    require(origin.numel() in (1, rows.shape[1]), f"centre must be a vector of {rows.shape[1]} numbers.")
+    origin = torch.as_tensor(
+        getattr(direction, "centre", 0.0) if centre is None else centre
+    ).float()
+    require(
+        origin.numel() in (1, rows.shape[1]), f"centre must be a vector of {rows.shape[1]} numbers."
+    )
 
     def project(x: Float[Tensor, "... dim"]) -> Float[Tensor, "... dim"]:
         return x - (x - origin.to(x)) @ basis.to(x).T @ basis.to(x)
@@ -97,22 +115,32 @@ def _changing(
 ) -> contextlib.AbstractContextManager[None]:
     lens, width = lens_of(model), _rows(direction).shape[1]
     own = getattr(direction, "site", ("resid_post", None, None))
-    site, layer, head = (known if given is None else given for given, known in zip(place, own, strict=True))
+    site, layer, head = (
+        known if given is None else given for given, known in zip(place, own, strict=True)
+    )
     if layer is None:
         raise InputError("Say where to act: pass layer=, and site= unless it is resid_post.")
     check_editable(lens, site)
     check_layers(lens, [layer])
-    require((head is not None) == (site in HEAD_SITES), f"Give head= for {', '.join(HEAD_SITES)} only, and always.")
+    require(
+        (head is not None) == (site in HEAD_SITES),
+        f"Give head= for {', '.join(HEAD_SITES)} only, and always.",
+    )
     check_heads(lens, [] if head is None else [(layer, head)])
 
-    def hook(activation: Float[Tensor, "batch pos ..."], hook: Any) -> Float[Tensor, "batch pos ..."]:
+    def hook(
+        activation: Float[Tensor, "batch pos ..."], hook: Any
+    ) -> Float[Tensor, "batch pos ..."]:
         require(
             activation.shape[-1] == width,
             f"The direction has {width} numbers and {site} has {activation.shape[-1]}.",
         )
         chosen = position_mask(_where(positions, activation), activation)
         if head is not None:
-            chosen = chosen & (torch.arange(activation.shape[2], device=activation.device) == head)[:, None]
+            chosen = (
+                chosen
+                & (torch.arange(activation.shape[2], device=activation.device) == head)[:, None]
+            )
         return torch.where(chosen, change(activation.float()).to(activation.dtype), activation)
 
     return attached(lens, [(hook_name(site, layer), hook)])
@@ -125,8 +153,12 @@ def _where(positions: Positions, activation: Float[Tensor, "batch pos ..."]) -> 
     chunk = RUNNING.get()
     if chunk is None:
         blank = torch.zeros(activation.shape[:2], dtype=torch.long)
-        chunk = Batch(inputs=blank, read_at=blank, positions={"last": blank[:, 0] + blank.shape[1] - 1})
+        chunk = Batch(
+            inputs=blank, read_at=blank, positions={"last": blank[:, 0] + blank.shape[1] - 1}
+        )
     if isinstance(positions, Tensor) and positions.ndim and chunk.rows is not None:
-        require(chunk.rows.max() < len(positions), "A tensor of positions needs a row for every prompt.")
+        require(
+            chunk.rows.max() < len(positions), "A tensor of positions needs a row for every prompt."
+        )
         positions = positions[chunk.rows.to(positions.device)]
     return resolve_positions(chunk, positions)

@@ -4,6 +4,8 @@ It has no hooks. It differs from TransformerLens's pass in one product for Q, K 
 attention, packed queries, and a last block computed only where there is loss.
 """
 
+import contextlib
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int, Shaped
@@ -109,7 +111,7 @@ class FusedTransformer(nn.Module):
             rates = ROTARY_BASE ** (-steps / self.config.head_width)
             angles = position_ids(batch)[..., None, None] * rates
         *early, final = self.blocks
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=half):
+        with torch.autocast(x.device.type, torch.bfloat16) if half else contextlib.nullcontext():
             for block in early:
                 x = block(x, visible, angles)
             x = final(x, last[:, None], angles, keep)

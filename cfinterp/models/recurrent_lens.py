@@ -41,7 +41,7 @@ class HookedRecurrent(HookedRootModule):
         self.unembed = net.read_out
         self.setup()
 
-    def forward(self, ids: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos d_output"]:
+    def forward(self, ids: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch _ d_output"]:
         blank = self.unembed.weight.new_zeros(*ids.shape, self.cfg.d_model)
         x = self.hook_embed(blank) + self.hook_pos_embed(blank)
         for block in self.blocks:

@@ -27,5 +27,7 @@ def write_pdfs(figures: Sequence[go.Figure], out: Path) -> None:
         try:
             content = kaleido.calc_fig_sync(figure, opts=size, kopts={"mathjax": False})
         except Exception as error:  # kaleido and its browser driver share no base class
-            raise InputError(f"PDF export failed ({error}). It needs Chrome or Chromium.") from error
+            raise InputError(
+                f"PDF export failed ({error}). It needs Chrome or Chromium."
+            ) from error
         write_atomic(out / f"figure-{number}.pdf", content)

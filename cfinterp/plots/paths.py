@@ -31,10 +31,22 @@ def trajectories(times: Any, paths: Mapping[str, Any]) -> go.Figure:
     looks = itertools.product(zip(paths, itertools.cycle((GREYS[1], *COLOURS))), (1, 2, 3))
     for ((name, colour), column), x, y in zip(looks, first["x"], first["y"], strict=True):
         figure.add_scatter(
-            x=x, y=y, name=plain(name), legendgroup=plain(name), showlegend=column == 1,
-            mode="lines+markers", line={"color": colour, "width": 1.5}, marker={"size": 4}, row=1, col=column,
+            x=x,
+            y=y,
+            name=plain(name),
+            legendgroup=plain(name),
+            showlegend=column == 1,
+            mode="lines+markers",
+            line={"color": colour, "width": 1.5},
+            marker={"size": 4},
+            row=1,
+            col=column,
         )
     for column, (x, y) in enumerate((("time", "x"), ("time", "y"), ("x", "y")), start=1):
         figure.update_xaxes(title=x, col=column).update_yaxes(title=y, title_standoff=2, col=column)
-    menu = selector([f"example {i}" for i in range(len(times))], list(map(example, range(len(times)))))
-    return styled(figure.update_layout(updatemenus=[menu], legend={"orientation": "h", "y": 1.14}), None)
+    menu = selector(
+        [f"example {i}" for i in range(len(times))], list(map(example, range(len(times))))
+    )
+    return styled(
+        figure.update_layout(updatemenus=[menu], legend={"orientation": "h", "y": 1.14}), None
+    )

@@ -183,7 +183,10 @@ def fits(table: pd.DataFrame, x: str, y: str, *, line: str, panel: str) -> go.Fi
     for index, (part, cell) in enumerate(panels):
         for (name, own), colour in zip(part.groupby(line), itertools.cycle(COLOURS)):
             for is_fit, points in own.groupby("fit"):
-                look = {"mode": "lines" if is_fit else "markers", "marker": {"color": colour, "size": 4}}
+                look = {
+                    "mode": "lines" if is_fit else "markers",
+                    "marker": {"color": colour, "size": 4},
+                }
                 legend = {"name": plain(name), "showlegend": bool(is_fit) and index == 0}
                 figure.add_scatter(x=points[x], y=points[y], **look, **legend, **cell)
     figure.update_xaxes(title=plain(x), title_standoff=4).update_yaxes(title=plain(y), col=1)

@@ -12,14 +12,20 @@ import pandas as pd
 
 from cfinterp.devices import Device
 from cfinterp.errors import InputError
-from cfinterp.probes.experiment import Experiment, Options
-from cfinterp.probes.table import largest_complexities, probe_table
 from cfinterp.probes.base import Probe
 from cfinterp.probes.data_files import read_labels, read_representation
+from cfinterp.probes.experiment import Experiment, Options
 from cfinterp.probes.fields import Field
 from cfinterp.probes.registry import COMPARISONS, METRICS, PROBES
-from cfinterp.probes.search_space import DEFAULTS, draw_settings, look_up, read_parameter_file, registered
+from cfinterp.probes.search_space import (
+    DEFAULTS,
+    draw_settings,
+    look_up,
+    read_parameter_file,
+    registered,
+)
 from cfinterp.probes.splits import check_shares
+from cfinterp.probes.table import largest_complexities, probe_table
 
 MAX_PROBES = 1000
 SHARES = {"train_size": 0.6, "dev_size": 0.2, "test_size": 0.2}
@@ -86,7 +92,9 @@ def read_plan(file: Path, parameter_files: Sequence[Path] = (), seed: int = 0) -
     settings, used = [], []
     for model in setup.need("probing_models").entries(keyed=True):
         cls = PROBES[look_up(model.need("probing_model_name"), "probe", PROBES)]
-        schedule: dict[str, Any] = {k: model.need(k).between(1, 10**6) for k in ("batch_size", "epochs")}
+        schedule: dict[str, Any] = {
+            k: model.need(k).between(1, 10**6) for k in ("batch_size", "epochs")
+        }
         count = model.need("number_of_models").between(1, MAX_PROBES)
         model.expect("probing_model_name", *schedule, "number_of_models", "params")
         params = model.find("params") or spaces.get(cls.name) or Field(DEFAULTS.get(cls, []), file)
@@ -101,7 +109,9 @@ def read_plan(file: Path, parameter_files: Sequence[Path] = (), seed: int = 0) -
             if (title, name) in representations:
                 raise entry.error(f"the task {title!r} already has a {name!r}; rename one.")
             representations[title, name] = _representation(title, name, entry, folders)
-    return Plan(list(representations.values()), list(dict.fromkeys(settings)), metrics, shares, used)
+    return Plan(
+        list(representations.values()), list(dict.fromkeys(settings)), metrics, shares, used
+    )
 
 
 def _representation(task: str, name: str, entry: Field, folders: list[Path]) -> Representation:
@@ -112,7 +122,9 @@ def _representation(task: str, name: str, entry: Field, folders: list[Path]) -> 
                 return folder / path
         raise field.error(f"{path} is not in the working folder, the config's or one above that.")
 
-    entry.expect("model_name", "representation_name", "file_location", "control_location", "label_location")
+    entry.expect(
+        "model_name", "representation_name", "file_location", "control_location", "label_location"
+    )
     file = locate(entry.need("file_location"))
     apart, given = entry.find("label_location"), entry.find("control_location")
     features, labels = read_representation(file, locate(apart) if apart else None)

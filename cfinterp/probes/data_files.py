@@ -18,7 +18,9 @@ ARRAYS = (".npy", ".safetensors")
 LABEL_NAMES = ("label", "labels", "class", "target", "tag")
 
 
-def read_representation(path: Path, label_file: Path | None = None) -> tuple[np.ndarray, np.ndarray]:
+def read_representation(
+    path: Path, label_file: Path | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Features [rows, dim] and class numbers. Without `label_file`, labels are the last column."""
     read = _from_arrays if path.suffix.lower() in ARRAYS else _from_text
     features, labels = read(path, label_file is None)
@@ -69,7 +71,9 @@ def _from_text(path: Path, labelled: bool) -> tuple[np.ndarray, list[tuple[int, 
     first = next(rows, (0, []))
     names = [cell.casefold() for cell in first[1]]
     width = max((i + 1 for i, name in enumerate(names) if name), default=0)
-    require(width > labelled, f"{path} needs columns of numbers, then a label. Check its separator.")
+    require(
+        width > labelled, f"{path} needs columns of numbers, then a label. Check its separator."
+    )
     columns, label_at = list(range(width)), width - 1
     start = int(names[0] in ("", "unnamed: 0", "index", "id"))
     leading = names[start : width - labelled]
@@ -89,13 +93,17 @@ def _from_text(path: Path, labelled: bool) -> tuple[np.ndarray, list[tuple[int, 
         chosen = [cells[i] for i in columns]
         try:
             vector = np.array(chosen, dtype=np.float64)
-            sheet.number(next((cell for cell in chosen if "." in cell), "0"), line)  # notes the mark
+            sheet.number(
+                next((cell for cell in chosen if "." in cell), "0"), line
+            )  # notes the mark
         except ValueError:
             vector = np.array([sheet.number(cell, line) for cell in chosen])
         if not (finite := np.abs(vector) < 3e38).all():
             cell = chosen[finite.argmin()]
             what = "is missing" if cell.casefold() in MISSING else "is out of range"
-            raise InputError(f"{path}, line {line}: a value ({cell!r}) {what}. Fill or drop the row.")
+            raise InputError(
+                f"{path}, line {line}: a value ({cell!r}) {what}. Fill or drop the row."
+            )
         vectors.append(vector.astype(np.float32))
         labels.append((line, cells[label_at]))
     require(vectors and columns, f"{path} has a header but no rows of numbers.")
@@ -129,5 +137,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
             return {"array": np.lib.format.open_memmap(path, "r")}
         tensors = safetensors.torch.load_file(path)
     except (ValueError, EOFError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path} is truncated, or not a plain array ({error}). Save it again.") from None
+        raise InputError(
+            f"{path} is truncated, or not a plain array ({error}). Save it again."
+        ) from None
     return {k: (t.float() if t.is_floating_point() else t).numpy() for k, t in tensors.items()}

@@ -9,7 +9,13 @@ from typing import Any
 from cfinterp.errors import InputError
 from cfinterp.files import read_text
 
-_KINDS = {str: "a text", int: "a whole number", float: "a number", dict: "an object", list: "a list"}
+_KINDS = {
+    str: "a text",
+    int: "a whole number",
+    float: "a number",
+    dict: "an object",
+    list: "a list",
+}
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,9 @@ class Field:
         try:
             return cls(json.loads(text), file)
         except json.JSONDecodeError as error:
-            raise InputError(f"{file}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+            raise InputError(
+                f"{file}, line {error.lineno}: not valid JSON ({error.msg})."
+            ) from None
         except RecursionError:
             raise InputError(f"{file} is nested too deeply to be a config.") from None
 

@@ -46,13 +46,18 @@ Hits = dict[tuple[Any, ...], tuple[Float[Tensor, "unit labelling"], Float[Tensor
 """By `KEYS`: each test unit's right answers under each labelling, and its number of rows."""
 
 
-def paper_probes(rows: int, training: str = "main", examples: int | None = None) -> dict[str, Probe]:
+def paper_probes(
+    rows: int, training: str = "main", examples: int | None = None
+) -> dict[str, Probe]:
     """The paper's three probes, trained on about `examples` examples drawn from `rows` rows."""
     require_choice("training", training, TRAININGS)
     dropout, batch_size, usual = TRAININGS[training]
     schedule: dict[str, Any] = {"batch_size": batch_size, "lr": 0.01, "weight_decay": 1e-4}
     schedule |= {"epochs": max(1, round((examples or usual) / rows)), "cuts": (0.75, 0.9)}
-    return {name: MLP(hidden, dropout, True, mixed_precision=bool(hidden), **schedule) for name, hidden in PAPER_PROBES.items()}
+    return {
+        name: MLP(hidden, dropout, True, mixed_precision=bool(hidden), **schedule)
+        for name, hidden in PAPER_PROBES.items()
+    }
 
 
 @torch.no_grad()
@@ -94,11 +99,16 @@ def mediate(
         if twins and name in twins:
             other = Features(twins[name], device)
             same = other.dims.keys() == source.dims.keys() and other.rows == source.rows
-            require(same, f"The twin for {name!r} must have the same sites and rows as the features.")
+            require(
+                same, f"The twin for {name!r} must have the same sites and rows as the features."
+            )
             twin = study.hits(other, [0, place], *how)
         tables.append(_compare(hits, place, twin, seed).assign(baseline=name))
     table = pd.concat(tables, ignore_index=True).astype({"layer": "Int64", "head": "Int64"})
-    majority = [study.majority[key] for key in zip(table["measurement"], table["steps"], table["target"], strict=True)]
+    majority = [
+        study.majority[key]
+        for key in zip(table["measurement"], table["steps"], table["target"], strict=True)
+    ]
     return _judge(table.assign(majority=majority), margin)
 
 
@@ -117,13 +127,17 @@ class _Study:
     ) -> None:
         def marked(name: str, values: Any) -> Bool[Tensor, " rows"]:
             rows = by_row(name, values, mask)
-            require(rows.dtype == bool and rows.ndim == 1, f"{name} must be True or False for each row.")
+            require(
+                rows.dtype == bool and rows.ndim == 1, f"{name} must be True or False for each row."
+            )
             return torch.tensor(rows)
 
         self.seed, self.split = seed, make_split((0.7, 0.1, 0.2), groups, mask, seed)
         inside = marked("bound", bound)
         self.regions = {("bound", "all"): inside, ("free", "all"): ~inside}
-        self.regions |= {("free", name): marked(name, rows) & ~inside for name, rows in ranges.items()}
+        self.regions |= {
+            ("free", name): marked(name, rows) & ~inside for name, rows in ranges.items()
+        }
         for (side, name), rows in self.regions.items():
             enough = all(rows[self.split.rows(part)].any() for part in (TRAIN, VALIDATION, TEST))
             require(enough, f"Too few rows are {side} ({name}) to calibrate and measure on.")
@@ -132,10 +146,19 @@ class _Study:
             for name, other in baselines.items():
                 require(target in other, f"The baseline {name!r} has no labels for {target!r}.")
             # Numbered together, so that every labelling has the same classes and the same probe.
-            versions = [by_row(target, each[target], mask) for each in (labels, *baselines.values())]
-            joint = labelling(target, np.concatenate(versions), mask.flatten().repeat(len(versions)))
-            require(joint.classes, f"{target!r} is real-valued; mediation compares accuracies of classes.")
-            self.families[target] = tuple(replace(joint, values=v) for v in joint.values.chunk(len(versions)))
+            versions = [
+                by_row(target, each[target], mask) for each in (labels, *baselines.values())
+            ]
+            joint = labelling(
+                target, np.concatenate(versions), mask.flatten().repeat(len(versions))
+            )
+            require(
+                joint.classes,
+                f"{target!r} is real-valued; mediation compares accuracies of classes.",
+            )
+            self.families[target] = tuple(
+                replace(joint, values=v) for v in joint.values.chunk(len(versions))
+            )
         self.majority: dict[tuple[str, str, str], float] = defaultdict(float)
         test = self.split.rows(TEST)
         for target, (true, *_) in self.families.items():
@@ -152,27 +175,44 @@ class _Study:
         return rows[self.regions[side, "all"][rows]]
 
     def hits(
-        self, features: Features, which: list[int], probes: Mapping[str, Probe] | None, training: str, examples: int | None
+        self,
+        features: Features,
+        which: list[int],
+        probes: Mapping[str, Probe] | None,
+        training: str,
+        examples: int | None,
     ) -> Hits:
         """Calibrate on each side, for the labellings numbered `which`, and count on the test groups."""
         test, hits = self.split.rows(TEST), {}
         units = units_of(self.split, test)
 
         def by_unit(values: Tensor) -> Tensor:
-            return torch.zeros(int(units.max()) + 1, *values.shape[1:]).index_add_(0, units, values.float())
+            return torch.zeros(int(units.max()) + 1, *values.shape[1:]).index_add_(
+                0, units, values.float()
+            )
 
         for side in ("bound", "free"):
             train, validation = self._rows(TRAIN, side), self._rows(VALIDATION, side)
             for name, probe in (probes or paper_probes(len(train), training, examples)).items():
-                require(isinstance(probe, Probe) and not isinstance(probe, Ridge), f"probes[{name!r}] must be a Logistic, Nuclear, MLP or module probe.")
+                require(
+                    isinstance(probe, Probe) and not isinstance(probe, Ridge),
+                    f"probes[{name!r}] must be a Logistic, Nuclear, MLP or module probe.",
+                )
                 right: dict[Site, dict[str, Tensor]] = defaultdict(dict)
                 for target, versions in self.families.items():
                     family = tuple(versions[index] for index in which)
                     truth = torch.stack([labels.values[test] for labels in family])
                     for block in site_blocks([probe], features, family, len(train)):
-                        [(fitted, _)] = fit_block([probe], features, block, family, train, validation, self.seed)
-                        parts = (features.gather(features.whole(), block, rows) for rows in test.split(2048))
-                        guesses = torch.cat([fitted.outputs(x).max(2).indices.cpu() for x in parts], -1)
+                        [(fitted, _)] = fit_block(
+                            [probe], features, block, family, train, validation, self.seed
+                        )
+                        parts = (
+                            features.gather(features.whole(), block, rows)
+                            for rows in test.split(2048)
+                        )
+                        guesses = torch.cat(
+                            [fitted.outputs(x).max(2).indices.cpu() for x in parts], -1
+                        )
                         for site, own in zip(block, guesses == truth, strict=True):
                             right[site][target] = own.T.float()
                 for site, found in right.items():
@@ -189,18 +229,27 @@ class _Study:
 def _compare(hits: Hits, place: int, twin: Hits | None, seed: int) -> pd.DataFrame:
     own, count = (torch.stack(part, 1) for part in zip(*hits.values(), strict=True))
     true, other = own[..., 0], own[..., place]
-    accuracies, differences = {"accuracy": true, "baseline_accuracy": other}, {"mediated": true - other}
+    accuracies, differences = (
+        {"accuracy": true, "baseline_accuracy": other},
+        {"mediated": true - other},
+    )
     if twin is not None:
         crossed, matched = torch.stack([twin[key][0] for key in hits], 1).unbind(-1)
         accuracies |= {"twin_accuracy": crossed, "twin_baseline_accuracy": matched}
-        differences |= {"effect": true - crossed, "as_learnable": matched - true, "as_readable": other - crossed}
+        differences |= {
+            "effect": true - crossed,
+            "as_learnable": matched - true,
+            "as_readable": other - crossed,
+        }
     columns = {name: sums.sum(0) / count.sum(0) for name, sums in accuracies.items()}
     for name, sums in differences.items():
         prefix = "" if name == "mediated" else f"{name}_"
         value, low, high = ratio_interval(sums, count, seed)
         spread = (sums - value * count).square().sum(0).sqrt() / count.sum(0)
         columns |= {name: value, f"{prefix}low": low, f"{prefix}high": high, f"{name}_se": spread}
-    return pd.DataFrame(list(hits), columns=KEYS).assign(**{k: v.double().numpy() for k, v in columns.items()})
+    return pd.DataFrame(list(hits), columns=KEYS).assign(
+        **{k: v.double().numpy() for k, v in columns.items()}
+    )
 
 
 def _judge(table: pd.DataFrame, margin: float) -> pd.DataFrame:

@@ -87,7 +87,8 @@ class _MLPTeam(Team):
         (sites, _, dim), labellings = problem.x.shape, len(problem.y)
         self.depth = len(settings[0].hidden)
         rates = problem.x.new_tensor([probe.dropout for probe in settings])
-        self.rates = rates[:1] if (rates == rates[0]).all() else rates.repeat_interleave(labellings)
+        alike = len({probe.dropout for probe in settings}) == 1
+        self.rates = rates[:1] if alike else rates.repeat_interleave(labellings)
         self.drops = any(probe.dropout for probe in settings)
         starts = [_start(probe, dim, problem.outputs, problem.seed) for probe in settings]
         self.shapes = [{name: tensor.shape for name, tensor in start.items()} for start in starts]

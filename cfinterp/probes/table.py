@@ -118,7 +118,11 @@ def _scores(experiment: Experiment, fitted: Fitted, tested: Sums, trained: Sums)
 
 
 def _hypervolumes(
-    experiment: Experiment, tested: Sums, trained: Sums, complexity: dict[Fitted, Tensor], bounds: dict[str, float] | None
+    experiment: Experiment,
+    tested: Sums,
+    trained: Sums,
+    complexity: dict[Fitted, Tensor],
+    bounds: dict[str, float] | None,
 ) -> Iterator[dict[str, Any]]:
     """A row for each site, target and kind of probe, over all its settings."""
     options = experiment.options

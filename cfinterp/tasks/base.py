@@ -156,7 +156,9 @@ class Task(ABC):
             roles.scatter_(1, batch.position(name).cpu() % (batch.length + 1), index)
         return names, roles[:, :-1].to(batch.inputs.device)
 
-    def pairs(self, size: int, variable: str | None = None, seed: int = 0, n: int | None = None) -> Pairs:
+    def pairs(
+        self, size: int, variable: str | None = None, seed: int = 0, n: int | None = None
+    ) -> Pairs:
         """`size` pairs of size `n` that differ in `variable`, by default the first of `variables`."""
         self.check_request(size, n)
         require(self.variables, f"The {self.name} task defines no `variables` and `make_pairs`.")

@@ -72,14 +72,23 @@ class Repeat(Task):
         base = self.sample(size, seed, n)
         start, generator = base.inputs[:, :1], seeded("pairs", seed, device=self.device)
         shift = draws.integers(generator, size, 1, low=1, high=self.vocab - 2)
-        tokens = (start + 1 + ((base.inputs - start - 1) % self.vocab + shift) % (self.vocab - 1)) % self.vocab
+        tokens = (
+            start + 1 + ((base.inputs - start - 1) % self.vocab + shift) % (self.vocab - 1)
+        ) % self.vocab
         tokens[:, :1] = start
         targets = take(tokens, base.read_at + 1)
-        source = base.replace(inputs=tokens, targets=targets, latents=base.latents | {"next_token": targets})
+        source = base.replace(
+            inputs=tokens, targets=targets, latents=base.latents | {"next_token": targets}
+        )
         return Pairs.of(variable, base, source)
 
     def probe_targets(self, batch: Batch) -> dict[str, dict[str, Tensor]]:
-        return {"query": {"next_token": batch.latents["next_token"], "offset": batch.latents["offset"].float()}}
+        return {
+            "query": {
+                "next_token": batch.latents["next_token"],
+                "offset": batch.latents["offset"].float(),
+            }
+        }
 
     def references(self, batch: Batch) -> dict[str, Tensor]:
         """Logits of `copy`, which continues the first occurrence, and of a `uniform` guess."""

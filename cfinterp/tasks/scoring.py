@@ -31,7 +31,9 @@ def sum_over_reads(values: Shaped[Tensor, "batch *reads"], batch: Batch) -> Floa
     return (values * weights).where(weights > 0, 0).reshape(len(batch), -1).sum(1)
 
 
-def mean_over_reads(values: Shaped[Tensor, "batch *reads"], batch: Batch, seed: int = 0) -> Estimate:
+def mean_over_reads(
+    values: Shaped[Tensor, "batch *reads"], batch: Batch, seed: int = 0
+) -> Estimate:
     """The weighted mean over all reads, with an interval over prompts."""
     return estimate(ratio_interval(sum_over_reads(values, batch), batch.total_weights, seed))
 

@@ -79,7 +79,9 @@ def _knock(address: str) -> None:
         socket.create_connection((place.hostname or "", place.port or 6379), timeout=5).close()
 
 
-def _train(config: dict[str, Any], start: Files, plugins: Files, device: str) -> tuple[str | None, Files]:
+def _train(
+    config: dict[str, Any], start: Files, plugins: Files, device: str
+) -> tuple[str | None, Files]:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(prefix="cfinterp-") as scratch:
         folder = Path(scratch) / "run"

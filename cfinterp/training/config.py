@@ -119,7 +119,9 @@ class Config:
     def flat(self) -> dict[str, Any]:
         """Every field by its dotted name."""
         plain = self.to_dict()
-        nested = {f"{part}.{k}": v for part in ("task", "model") for k, v in plain.pop(part).items()}
+        nested = {
+            f"{part}.{k}": v for part in ("task", "model") for k, v in plain.pop(part).items()
+        }
         return nested | plain
 
     def differences(self, other: "Config") -> list[str]:

@@ -134,7 +134,7 @@ class RunFolder:
         if not (self.path / name).exists():
             return pd.DataFrame()
         try:
-            return pd.read_csv(self.path / name, float_precision="round_trip")
+            return pd.read_csv(self.path / name)
         except ValueError as error:
             raise InputError(f"{self.path / name} is damaged ({error}). Delete it.") from None
 

@@ -132,20 +132,19 @@ def _run(trainer: Trainer, folder: RunFolder, log: list[dict[str, Any]], show: b
         row = bar.add_task("", total=config.steps, completed=trainer.done)
         if trainer.done == 0:
             log.clear()
-            with torch.no_grad():
-                batch = trainer.batch()
-                untrained = trainer.task.loss(trainer.net(batch), batch, 0.0).item()
-            bar.update(row, description=record(untrained))
+            bar.update(row, description=record(trainer.next_loss()))
         losses, saved = [], trainer.done
         while trainer.done < config.steps:
             losses.append(trainer.step())
             bar.advance(row)
             if trainer.done % config.log_every == 0 or trainer.done in kept:
                 loss = trainer.team.mean(torch.stack(losses).mean())
+                # Those losses came before the last update, so the weights to be saved are tried too.
+                limit, ahead = DIVERGED * (log[0]["loss"] if log else math.inf), trainer.next_loss()
                 finite = all(param.isfinite().all() for param in trainer.params)
-                if not (finite and loss <= DIVERGED * (log[0]["loss"] if log else math.inf)):
+                if not (finite and loss <= limit and ahead <= limit):
                     raise DivergenceError(
-                        f"The loss diverged (mean {loss:.3g}) between steps {saved} and "
+                        f"The loss diverged (to {ahead if loss <= limit else loss:.3g}) between steps {saved} and "
                         f"{trainer.done}. {folder.path} keeps the weights of step {saved}. "
                         "Train again with a lower lr and muon_lr."
                     )

@@ -32,7 +32,9 @@ def orthogonalise(
 class Muon(torch.optim.Optimizer):
     """Muon with Nesterov momentum, for two-dimensional parameters."""
 
-    def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float = 0.0, half: bool = False) -> None:
+    def __init__(
+        self, params: Iterable[Tensor], lr: float, weight_decay: float = 0.0, half: bool = False
+    ) -> None:
         self.dtype = torch.bfloat16 if half else torch.float32
         by_shape = defaultdict(list)
         for param in params:

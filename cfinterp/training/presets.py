@@ -40,7 +40,9 @@ _SDE = Config(
 )
 
 PRESETS = {
-    "regression-quick": Config(Regression(long_bias=1.0, first_noise=6.0), _REGRESSION, steps=3000, muon_lr=0.007),
+    "regression-quick": Config(
+        Regression(long_bias=1.0, first_noise=6.0), _REGRESSION, steps=3000, muon_lr=0.007
+    ),
     "regression": Config(
         Regression(n_max=50, groups=8, long_bias=1.0),
         _REGRESSION,
@@ -123,4 +125,9 @@ def resolve_config(config: Config | str | Path) -> Config:
         return read_config(path)
     if path.is_dir():
         return RunFolder(path).config()
-    raise unknown("preset", str(config), PRESETS, "Or give a config file, a run folder, or the name of a task of your own with --plugin FILE.")
+    raise unknown(
+        "preset",
+        str(config),
+        PRESETS,
+        "Or give a config file, a run folder, or the name of a task of your own with --plugin FILE.",
+    )

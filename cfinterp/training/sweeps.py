@@ -122,7 +122,9 @@ def _table(runs: dict[Path, Config], failures: dict[Path, str]) -> pd.DataFrame:
     fields = pd.DataFrame([config.flat() for config in runs.values()])
     varying = [name for name in fields if fields[name].astype(str).nunique(dropna=False) > 1]
     ends = [
-        {} if path in failures else next(iter(RunFolder(path).table(LOG)[-1:].to_dict("records")), {})
+        {}
+        if path in failures
+        else next(iter(RunFolder(path).table(LOG)[-1:].to_dict("records")), {})
         for path in runs
     ]
     head = {

@@ -55,7 +55,9 @@ class Trainer:
         else:
             groups.append({"params": matrices, "weight_decay": config.weight_decay})
         fused = config.fused_optimizer or None
-        self.optimizers.append(torch.optim.AdamW(groups, config.lr, (0.9, config.beta2), fused=fused))
+        self.optimizers.append(
+            torch.optim.AdamW(groups, config.lr, (0.9, config.beta2), fused=fused)
+        )
 
     def batch(self) -> Batch:
         """The data of the next step, for all the processes."""
@@ -91,6 +93,12 @@ class Trainer:
             optimizer.zero_grad()
         self.done += 1
         return loss.detach()
+
+    @torch.no_grad()
+    def next_loss(self) -> float:
+        """The loss of the present weights on the next step's data."""
+        batch = self.batch()
+        return self.task.loss(self.net(batch), batch, self.progress).item()
 
     def _loss(self, batch: Batch) -> Float[Tensor, ""]:
         """This process's part, weighted so that the mean of the parts is the whole batch's loss."""

@@ -73,7 +73,10 @@ def train_locally(
         free.put(name)
     # Fixed by the workers, not by the jobs left, so that a resumed sweep rounds as an unbroken one.
     threads = max(1, torch.get_num_threads() // len(devices))
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": str(threads)}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "OMP_NUM_THREADS": str(threads),
+    }
     children: list[subprocess.Popen[str]] = []
 
     def run(path: Path) -> Outcome:

@@ -1,6 +1,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -346,3 +347,8 @@ def test_bad_input(data):
         with pytest.raises(InputError, match=message):
             probes.fit(features, targets, **options)
     assert len(probes.fit(x, {"y": real}, split=(0.7, 0.1, 0.2))) == 1
+
+
+def test_a_bank_of_format_1_opens():
+    bank = probes.load(Path(__file__).parents[1] / "fixtures" / "probes-1.safetensors")
+    assert bank.get("sum").predict(torch.tensor([0.25, 0.5])) == pytest.approx([0.75], abs=1e-3)

@@ -4,7 +4,7 @@ import torch
 from cfinterp import InputError, tasks
 from cfinterp.tasks import registry
 
-NAMES = ["regression", "repeat", "gridworld"]
+NAMES = ["regression", "repeat", "gridworld", "sde"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -65,3 +65,28 @@ def test_a_failing_plugin_is_named(tmp_path):
     (tmp_path / "broken.py").write_text("1 / 0")
     with pytest.raises(InputError, match=r"broken\.py failed: ZeroDivisionError"):
         tasks.load_plugin(tmp_path / "broken.py")
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "changed", "kept"),
+    [
+        ("regression", "index", "z", ["x", "y", "x_cf"]),
+        ("regression", "u_z", "u_z", ["x", "z", "beta", "x_cf"]),
+        ("regression", "beta", "beta", ["x", "u", "z", "x_cf"]),
+        ("regression", "x_cf", "x_cf", ["x", "y", "z"]),
+        ("repeat", "tokens", "next_token", ["offset"]),
+        ("gridworld", "program", "program", ["n"]),
+        ("gridworld", "start", "cell", ["program"]),
+        ("sde", "noise", "noise", ["start", "coefficients", "times"]),
+        ("sde", "start", "start", ["factual"]),
+        ("sde", "coefficients", "coefficients", ["start", "noise"]),
+    ],
+)
+def test_pairs_differ_in_one_variable(name, variable, changed, kept):
+    _, base, source, answer = tasks.make(name).pairs(16, variable)
+    assert (base.latents[changed] != source.latents[changed]).reshape(16, -1).any(1).all()
+    assert all(torch.equal(base.latents[key], source.latents[key]) for key in kept)
+    if name == "regression":
+        assert torch.allclose(
+            answer, source.latents["beta"] * source.latents["x_cf"] + source.latents["u_z"]
+        )

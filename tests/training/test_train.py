@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
@@ -92,7 +93,9 @@ def test_resuming_ends_with_the_weights_of_an_unbroken_run(unbroken, tmp_path, s
     main([*arguments, "--resume"])
     resumed = cfinterp.load(tmp_path)
     assert same_weights(resumed, unbroken) and resumed.checkpoints == unbroken.checkpoints
-    assert resumed.log.drop(columns="seconds").equals(unbroken.log.drop(columns="seconds"))
+    pd.testing.assert_frame_equal(
+        *(each.log.drop(columns="seconds") for each in (resumed, unbroken))
+    )
 
 
 @pytest.mark.parametrize("lr", [1e3, 1e30])
@@ -152,7 +155,7 @@ def test_format_1_opens_and_resumes(tmp_path):
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_survives_json_and_takes_a_step(name):
     assert Config.from_dict(json.loads(json.dumps(PRESETS[name].to_dict()))) == PRESETS[name]
-    small = PRESETS[name].override(batch_size=2, n_layers=1, d_model=16)
+    small = PRESETS[name].override(batch_size=2, n_layers=1, d_model=16, n_heads=2)
     assert Trainer(small, Team(torch.device("cpu"))).step().isfinite()
 
 

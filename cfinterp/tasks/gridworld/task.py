@@ -96,6 +96,17 @@ class GridWorld(Task):
         generator = seeded("probe programs", seed, device=self.device)
         return self._random(generator, lengths, self.n_probe, show_end=False)
 
+    def written(self, batch: Batch, prompt: int = 0) -> tuple[list[list[str]], list[str]]:
+        """One prompt as text: its first pair's cells before and after each action, and the actions."""
+        n = int(batch.latents["n"][prompt])
+        grids, program = (
+            batch.latents["grids"][prompt, 0, : n + 1],
+            batch.latents["program"][prompt, :n],
+        )
+        return [[SYMBOLS[cell] for cell in grid] for grid in grids.tolist()], [
+            ACTIONS[a] for a in program
+        ]
+
     def relabel(self, batch: Batch, dynamics: str | tuple[str, ...]) -> dict[str, Tensor]:
         """`LABELS` and `grids` of the same text, had the actions had other effects."""
         if isinstance(dynamics, str):
@@ -107,7 +118,9 @@ class GridWorld(Task):
 
     def make_pairs(self, size: int, variable: str, seed: int, n: int) -> Pairs:
         """The source runs another program from the same start, or the same from another."""
-        require(self.order == "forward", "A synthesis prompt shows its own answer, so it has no pairs.")
+        require(
+            self.order == "forward", "A synthesis prompt shows its own answer, so it has no pairs."
+        )
         base = self.sample(size, seed, n)
         other = self.generate(size, seeded("pairs", seed, device=self.device), n)
         start, program = (base, other) if variable == "program" else (other, base)

@@ -13,7 +13,9 @@ Drift = Callable[..., tuple[Tensor, Tensor]]
 """`drift(x, y, alpha, beta, gamma, delta)` gives (dx/dt, dy/dt), elementwise."""
 
 
-def _lotka_volterra(x: Tensor, y: Tensor, alpha: Tensor, beta: Tensor, gamma: Tensor, delta: Tensor) -> tuple[Tensor, Tensor]:
+def _lotka_volterra(
+    x: Tensor, y: Tensor, alpha: Tensor, beta: Tensor, gamma: Tensor, delta: Tensor
+) -> tuple[Tensor, Tensor]:
     return x * alpha.addcmul(beta, y, value=-1), y * (delta * x - gamma)
 
 
@@ -25,7 +27,8 @@ def register_drift(name: str, drift: Drift) -> str:
     require(name != "lotka_volterra", f"The drift {name!r} is built in; choose another name.")
     rates = drift(*torch.ones(6, 2, 3))
     require(
-        isinstance(rates, tuple) and [getattr(rate, "shape", None) for rate in rates] == [(2, 3)] * 2,
+        isinstance(rates, tuple)
+        and [getattr(rate, "shape", None) for rate in rates] == [(2, 3)] * 2,
         "A drift must return a pair of tensors, (dx/dt, dy/dt), each of x's shape.",
     )
     DRIFTS[name] = drift

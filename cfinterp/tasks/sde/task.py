@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from cfinterp.devices import seeded
-from cfinterp.errors import require, require_choice
+from cfinterp.errors import require_choice
 from cfinterp.options import at_least
 from cfinterp.tasks import draws
 from cfinterp.tasks.base import Pairs, Predictor, Spec, Task
@@ -136,7 +136,9 @@ class LotkaVolterra(Task):
         factual = draws.user_array("factual", factual, shape, self.device)
         size, n = factual.shape[:2]
         self.check_request(size, n)
-        start = draws.user_array("start", start, {"batch": size, "species": 2, "E": self.dim}, self.device)
+        start = draws.user_array(
+            "start", start, {"batch": size, "species": 2, "E": self.dim}, self.device
+        )
         usable = torch.ones(size, n, dtype=torch.bool, device=self.device)
         return self._lay_out(factual, start[:, None].expand_as(factual), usable.sum(1), usable)
 
@@ -146,7 +148,9 @@ class LotkaVolterra(Task):
         rows, inputs = torch.arange(len(batch), device=reads.device), batch.inputs.clone()
         rollout = []
         for at in reads.T:
-            rollout.append(predictor(batch.replace(inputs=inputs, read_at=at, targets=None, weights=None)))
+            rollout.append(
+                predictor(batch.replace(inputs=inputs, read_at=at, targets=None, weights=None))
+            )
             inputs[rows, at + 1] = rollout[-1].to(inputs)
         return torch.stack(rollout, 1).unflatten(1, (-1, 2))
 
@@ -163,11 +167,15 @@ class LotkaVolterra(Task):
         return {"factual_increment": last + increment, "repeat_last": last}
 
     def make_pairs(self, size: int, variable: str, seed: int, n: int) -> Pairs:
-        base, other = (self._draw(size, seeded("pairs", seed, i, device=self.device), n) for i in (0, 1))
+        base, other = (
+            self._draw(size, seeded("pairs", seed, i, device=self.device), n) for i in (0, 1)
+        )
         if variable == "noise":
             changed = base._replace(shocks=other.shocks)
         else:
-            changed = base._replace(system=base.system._replace(**{variable: getattr(other.system, variable)}))
+            changed = base._replace(
+                system=base.system._replace(**{variable: getattr(other.system, variable)})
+            )
         first, second = self._simulate(base), self._simulate(changed)
         weights = first.read_weights * second.read_weights
         return Pairs.of(variable, first.replace(weights=weights), second.replace(weights=weights))
@@ -175,7 +183,10 @@ class LotkaVolterra(Task):
     def probe_targets(self, batch: Batch) -> dict[str, dict[str, Tensor]]:
         constants = {name: batch.latents[name] for name in ("theta", "coefficients", "sigma")}
         step = {name: batch.latents[name].flatten(1, 2) for name in ("noise", "drift_gap")}
-        return {"query": step, "last": {name: value.flatten(1) for name, value in constants.items()}}
+        return {
+            "query": step,
+            "last": {name: value.flatten(1) for name, value in constants.items()},
+        }
 
     def roles(self, batch: Batch) -> tuple[list[str], Int[Tensor, "batch pos"]]:
         past = torch.arange(batch.length, device=batch.inputs.device) - batch.position("delimiter")
@@ -191,7 +202,9 @@ class LotkaVolterra(Task):
         times = draws.uniform(generator, size, longest, high=horizon).where(real, horizon)
         steps = longest + math.ceil(horizon / self.max_step)
         system = draw_system(self.setting, generator, size, self.dim)
-        return Draw(system, counts, times.sort(1).values, draws.normal(generator, size, steps, 2, self.dim))
+        return Draw(
+            system, counts, times.sort(1).values, draws.normal(generator, size, steps, 2, self.dim)
+        )
 
     def _simulate(self, draw: Draw) -> Batch:
         system = draw.system
@@ -213,7 +226,9 @@ class LotkaVolterra(Task):
             "drift_gap": (counterfactual - factual).diff(dim=1),
             "masked": (usable != real).any(1),
         }
-        return batch.replace(targets=counterfactual[:, 1:], latents=batch.latents | system._asdict() | truth)
+        return batch.replace(
+            targets=counterfactual[:, 1:], latents=batch.latents | system._asdict() | truth
+        )
 
     def _lay_out(
         self,

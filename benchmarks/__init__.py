@@ -1,0 +1,1 @@
+"""Speed against peers. Run one as `python -m benchmarks.NAME` while nothing else runs."""

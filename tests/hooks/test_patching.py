@@ -1,0 +1,120 @@
+import pytest
+import torch
+from transformer_lens import patching
+
+from cfinterp import InputError, hooks
+from cfinterp.models.running import read
+from cfinterp.tasks import Pairs
+
+
+def last_logit(outputs, batch):
+    return outputs[:, 5] - outputs[:, 6]
+
+
+@pytest.fixture(params=["ours", "gpt2", "llama"])
+def lens(request, repeat, pretrained):
+    return repeat[0].lens if request.param == "ours" else pretrained(request.param)
+
+
+@pytest.mark.parametrize(
+    ("site", "by", "theirs"),
+    [
+        ("resid_pre", "position", "get_act_patch_resid_pre"),
+        ("mlp_out", "position", "get_act_patch_mlp_out"),
+        ("attn_out", "position", "get_act_patch_attn_out"),
+        ("z", "head", "get_act_patch_attn_head_out_all_pos"),
+        ("z", ("position", "head"), "get_act_patch_attn_head_out_by_pos"),
+        ("q", "head", "get_act_patch_attn_head_q_all_pos"),
+    ],
+)
+def test_patching_equals_transformer_lens(lens, tokens, site, by, theirs):
+    clean, corrupt = tokens[:3, :4], tokens[3:, :4]
+    with torch.no_grad():
+        _, cache = lens.run_with_cache(clean)
+        expected = getattr(patching, theirs)(
+            lens, corrupt, cache, lambda x: last_logit(x[:, -1], None).mean()
+        )
+    table = hooks.patch(lens, clean, corrupt, last_logit, site=site, by=by, max_bytes=200_000)
+    assert table["value"].tolist() == pytest.approx(expected.flatten().tolist(), abs=1e-4)
+    share = (table["value"] - table["corrupt"]) / (table["clean"] - table["corrupt"])
+    assert table["effect"].tolist() == pytest.approx(share.tolist(), abs=1e-3)
+    assert table["value"].std() > 1e-3
+
+
+def test_noising_is_denoising_with_the_prompts_exchanged(regression, attached_hooks):
+    model, task = regression
+    (_, base, source, _), before = task.pairs(8, n=4), attached_hooks(model.lens)
+    one = hooks.patch(model, base, source, direction="noise")
+    assert one["effect"].tolist() == pytest.approx(
+        hooks.patch(model, source, base)["effect"].tolist(), abs=1e-4
+    )
+    whole = hooks.patch(model, base, source, site="resid_post", positions=["x_z", "index", "query"])
+    assert whole["effect"].iloc[[0, -2, -1]].tolist() == pytest.approx([0, 0, 1], abs=1e-4)
+    assert attached_hooks(model.lens) == before
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_a_path_equals_one_built_from_the_weights(repeat, random_model, tokens, name):
+    lens = random_model(repeat[1], kind="attn_only", n_layers=3).lens
+    clean, corrupt, block = tokens[:3], tokens[3:], lens.blocks[2]
+    with torch.no_grad():
+        own, other = (lens.run_with_cache(each)[1] for each in (clean, corrupt))
+        sent = (other["z", 0] - own["z", 0])[:, :, 1] @ lens.blocks[0].attn.W_O[1]
+        weight = getattr(block.attn, f"W_{name.upper()}")[0]
+        shift = (block.ln1(own["resid_pre", 2] + sent) - block.ln1(own["resid_pre", 2])) @ weight
+
+        def receive(value, hook):
+            return value + torch.stack([shift, 0 * shift], 2)
+
+        logits = lens.run_with_hooks(clean, fwd_hooks=[(f"blocks.2.attn.hook_{name}", receive)])
+    table = hooks.path_patch(lens, clean, corrupt, last_logit, receiver=(2, 0), input=name)
+    assert len(table) == 4 and abs(table["value"][1] - table["clean"][1]) > 1e-4
+    assert table["value"][1] == pytest.approx(
+        last_logit(logits[:, -1], None).mean().item(), abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_paths_reach_one_head_of_a_pretrained_model(lens, tokens, name):
+    first, second = (
+        hooks.path_patch(lens, tokens[:3], tokens[3:], receiver=(1, head), input=name)["effect"]
+        for head in (0, 1)
+    )
+    assert first.abs().max() > 1e-5 and not torch.allclose(
+        torch.tensor(first), torch.tensor(second)
+    )
+
+
+def test_the_direct_path_of_a_last_head_is_its_whole_effect(lens, tokens):
+    direct = hooks.path_patch(lens, tokens[:3], tokens[3:])
+    total = hooks.patch(lens, tokens[:3], tokens[3:], direction="noise")
+    same = (direct["effect"] - total["effect"]).abs() < 1e-5
+    assert same[direct["layer"] == 2].all() and not same[direct["layer"] == 0].any()
+
+
+def test_interchange_is_held_against_the_causal_models_answer(regression):
+    model, task = regression
+    _, base, source, _ = task.pairs(16, "x_cf", n=3)
+    start, end = read(model, base), read(model, source)
+    for reach in (1, 2):  # an answer twice as far as the model goes scores a half
+        pairs = Pairs("x_cf", base.replace(targets=start), source, start + reach * (end - start))
+        table = hooks.interchange(model, pairs, positions=["index", "query"])
+        assert table["score"].tolist() == pytest.approx(
+            [0, *[table["score"][1], 0, table["score"][3], 0], 1 / reach], abs=1e-4
+        )
+        assert table["ceiling"][0] == pytest.approx(1 / reach, abs=1e-4)
+
+
+def test_bad_patches(regression, repeat, tokens):
+    model, task = regression
+    _, base, source, _ = task.pairs(4, n=3)
+    for call, message in (
+        (lambda: hooks.patch(model, base, task.sample(4, n=4)), "equal length"),
+        (lambda: hooks.patch(model, base, base), "no effect to find"),
+        (lambda: hooks.patch(model, base, source, site="pattern"), "site to edit.*resid_post"),
+        (lambda: hooks.patch(model, base, source, site="mlp_out", by="head"), "layer, position"),
+        (lambda: hooks.path_patch(model, base, source, receiver=(0, 1)), "earlier layer"),
+        (lambda: task.pairs(4, "theta"), "index, u_z, beta, x_cf"),
+    ):
+        with pytest.raises(InputError, match=message):
+            call()
