@@ -24,7 +24,7 @@ bundle: .venv/.installed
 studies: .venv/.installed
 	for name in ablations depth_vs_heads architectures data_diversity function_classes; do \
 		$(BIN)/python -m analyses.$$name --scale quick && \
-		cp reports/$$name/errors.csv reports/$$name/results.json analyses/stored/$$name/ || exit 1; \
+		$(BIN)/python scripts/store.py $$name || exit 1; \
 	done
 
 $(BIN)/python:

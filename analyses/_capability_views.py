@@ -40,7 +40,8 @@ def draw_stability(
     ]
     if len(changes):
         report.findings.append(
-            f"The order is the same after {changes['same_order'].sum()} of {len(changes)} changes of one base."
+            f"The order is the same after {changes['same_order'].sum()} of {len(changes)} "
+            "changes of one base."
         )
     if gaussian := fitted.gaussian_bases:
         report.warn(
@@ -106,7 +107,8 @@ def draw_graphs(report: plots.Report, fitted: Hierarchy, edges: pd.DataFrame) ->
     report.section(
         "Factors and benchmarks",
         "Each factor as a weighted sum of benchmarks, then the predicted change in each benchmark when "
-        "one factor is raised by a point. R² is that of a factor on its own benchmark and the earlier factors.",
+        "one factor is raised by a point. R² is that of a factor on its own benchmark "
+        "and the earlier factors.",
         plots.heatmap(weights, "weight", x="benchmark", y="factor"),
         plots.heatmap(moves, "change", x="benchmark", y="base", panel="factor"),
     )

@@ -75,7 +75,7 @@ def comparison(
             not asked, "The stored results are fixed. To train with these options, add --scale."
         )
         errors = pd.read_csv(STORED / name / "errors.csv", dtype={"seed": "Int64"})
-        origin = json.loads((STORED / name / "results.json").read_bytes())["provenance"]
+        origin = json.loads((STORED / name / "provenance.json").read_bytes())
     else:
         errors, origin = _measure(options, options.scale, variants(options.scale), seeds)
     report = plots.Report(

@@ -74,7 +74,7 @@ class Prober:
         others = {
             name: {k: latents[k].flatten() for k in LABELS} for name, latents in relabelled.items()
         }
-        defaults = {
+        defaults: dict[str, Any] = {
             "groups": self.groups,
             "ranges": self.ranges,
             "examples": self.scale.examples[training],
@@ -93,7 +93,7 @@ class Prober:
     def maps(self, run: cfinterp.Run) -> pd.DataFrame:
         """The linear probe on each layer and head, against the cycle."""
         sites = ["resid_post"] if run.config.model.recurrent else ["resid_post", "z"]
-        features = {}
+        features: dict[Site, Tensor] = {}
         for (site, layer), tensor in hooks.collect(
             run.model, self.batch, sites, "actions", max_bytes=2**35
         ).items():

@@ -1,5 +1,7 @@
 """The words and figures of the latent causal probing study."""
 
+from typing import Any
+
 import pandas as pd
 
 from analyses._verdicts import rows_of
@@ -47,7 +49,8 @@ def draw_final(
     if task.order == "forward":
         report.warn(
             f"This model is of the forward order, which trains on the pose at steps {task.n_min} to "
-            f"{task.n_max} directly. Deductive knowledge is a positive control; the free steps are the finding."
+            f"{task.n_max} directly. Deductive knowledge is a positive control; "
+            "the free steps are the finding."
         )
     report.section(
         "The final weights",
@@ -137,7 +140,7 @@ def draw_curves(report: plots.Report, curves: pd.DataFrame, source: str) -> None
                 ),
             ]
         )
-        look = {"line": "probe", "panel": "measurement", "columns": 4}
+        look: dict[str, Any] = {"line": "probe", "panel": "measurement", "columns": 4}
         report.section(
             f"Over training: {title}",
             f"Raw accuracy, then the mediated measurement, averaged over the four labels. {source}",
@@ -149,10 +152,10 @@ def draw_curves(report: plots.Report, curves: pd.DataFrame, source: str) -> None
                 **look,
             )
             .update_yaxes(matches="y")
-            .update_layout(height=290),  # type: ignore[arg-type]
+            .update_layout(height=290),
             plots.curves(rows, "step", "mediated", **look)
             .update_yaxes(matches="y", zeroline=True)
-            .update_layout(height=290),  # type: ignore[arg-type]
+            .update_layout(height=290),
         )
 
 

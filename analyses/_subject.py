@@ -37,13 +37,15 @@ class Subject:
         real = int(batch.real_tokens[0].sum())
         if self.run:
             return batch[0].labels[0][:real]
-        return [self.model.tokenizer.decode([token]) for token in batch.inputs[0, :real].tolist()]
+        return [
+            lens_of(self.model).tokenizer.decode([token])
+            for token in batch.inputs[0, :real].tolist()
+        ]
 
     def __str__(self) -> str:
         if self.run is None:
-            return (
-                f"{self.name}: {self.model.cfg.n_layers} layers of {self.model.cfg.n_heads} heads"
-            )
+            cfg = lens_of(self.model).cfg
+            return f"{self.name}: {cfg.n_layers} layers of {cfg.n_heads} heads"
         return describe(self.name, self.run)
 
 

@@ -30,7 +30,8 @@ class Sentence(NamedTuple):
 
 def read_conllu(path: Path) -> list[Sentence]:
     """A file's sentences. Multiword ranges and empty nodes are not words."""
-    sentences, tokens = [], []
+    sentences = []
+    tokens: list[tuple[str, str]] = []
     for number, line in enumerate([*read_text(path, MAX_BYTES).split("\n"), ""], start=1):
         if not line.strip() and tokens:
             sentences.append(Sentence(*zip(*tokens, strict=True)))

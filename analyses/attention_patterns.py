@@ -140,7 +140,7 @@ def _text_batch(subject: Subject, text: str) -> Batch:
 
 
 def _text_roles(subject: Subject, batch: Batch) -> tuple[list[str], Int[Tensor, "batch pos"]]:
-    tokenizer = subject.model.tokenizer
+    tokenizer = lens_of(subject.model).tokenizer
 
     def role(token: int) -> int:
         if token in tokenizer.all_special_ids:

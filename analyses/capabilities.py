@@ -45,20 +45,24 @@ class Options(StudyOptions):
 def study(options: Options) -> plots.Report:
     """Run the study."""
     report = plots.Report("Hierarchical capabilities")
+    others: dict[str, pd.DataFrame] = {}
     if options.table is None:
         require(
             not (options.group or options.bases or options.benchmarks),
             "Give the table first: TABLE --group ...",
         )
         truth = capabilities.synthetic(2000, factors=options.factors, seed=options.seed)
-        scores, others, table = truth.table, {}, None
+        scores, table = truth.table, None
     else:
         table = capabilities.read_table(options.table, options.group, options.benchmarks)
         scores, others = _choose_bases(report, table, options)
     groups = as_groups(scores, options.factors)
     fitted = fit_groups(groups, options.factors, EXHAUSTIVE_LIMIT, options.seed)
     source = options.table.name if options.table else "synthetic data"
-    report.subtitle = f"{source}: {len(scores):,} models of {len(fitted.bases)} bases on {len(groups.benchmarks)} benchmarks"
+    report.subtitle = (
+        f"{source}: {len(scores):,} models of {len(fitted.bases)} bases "
+        f"on {len(groups.benchmarks)} benchmarks"
+    )
     report.results |= {
         "mic": fitted.mic,
         "factors": fitted.factors,

@@ -1,5 +1,6 @@
 """When did the model learn it? Behaviour, heads and probes over a run's checkpoints."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -133,7 +134,7 @@ def measure(run: cfinterp.Run, seed: int) -> pd.DataFrame:
                 (step, title, f"layer {r['layer']}", r["score"], r["low"], r["high"])
                 for r in found.to_dict("records")
             ]
-            rows.append((step, title, "control", found["control"].max(), None, None))
+            rows.append((step, title, "control", found["control"].max(), math.nan, math.nan))
     table = pd.DataFrame(rows, columns=COLUMNS)
     return table.sort_values(
         "measure", key=lambda names: names != "error", kind="stable", ignore_index=True

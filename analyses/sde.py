@@ -162,7 +162,8 @@ def _heads(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> Non
     if task.alignment == "restart" or task.n_min == task.n_max:
         report.warn(
             "In this run a token and its factual twin can be matched by position alone, because "
-            "positions restart after the delimiter or N is fixed. The model did not have to find the alignment."
+            "positions restart after the delimiter or N is fixed. "
+            "The model did not have to find the alignment."
         )
     report.section(
         "Head roles",

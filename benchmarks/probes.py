@@ -1,6 +1,7 @@
 """The probe bank against scikit-learn loops, and against training probes one at a time."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def against_scikit_learn(
         "ours, s": fast,
         "peer, s": slow,
         "ratio": slow / fast,
-        "largest gap in score": np.abs(scores - expected).max(),
+        "largest gap in score": np.abs(np.subtract(scores, expected)).max(),
     }
 
 
@@ -92,13 +93,8 @@ def default_grid() -> dict[str, Any]:
         )
     )
     sample, data = grid[2::5], (torch.tensor(x), torch.tensor(y))
-    slow = (
-        median_seconds(lambda: [one_at_a_time(p, *data) for p in sample], 1)
-        / len(sample)
-        * 25
-        * 2
-        * len(grid)
-    )  # type: ignore[func-returns-value]
+    epoch = sum(median_seconds(partial(one_at_a_time, p, *data), 1) for p in sample) / len(sample)
+    slow = epoch * 25 * 2 * len(grid)
     return {
         "case": "Probe-Ably's default grid",
         "ours, s": fast,

@@ -32,6 +32,7 @@ def median_seconds(work: Callable[[], Any], repeats: int = 3) -> float:
 def show(rows: list[dict[str, Any]], device: str = "cpu") -> None:
     """Print results under the hardware that gave them."""
     print(
-        f"{describe_device(resolve_device(device))}; {torch.get_num_threads()} threads; torch {torch.__version__}"
+        f"{describe_device(resolve_device(device))}; {torch.get_num_threads()} threads; "
+        f"torch {torch.__version__}"
     )
     print_table(pd.DataFrame(rows))

@@ -79,7 +79,8 @@ def as_groups(
         scores[base], rows[base] = x[whole], table.index[whole]
         require(
             whole.sum() >= MIN_ROWS,
-            f"The base {base} has {whole.sum()} complete rows, and ICA needs at least {MIN_ROWS}. Leave it out.",
+            f"The base {base} has {whole.sum()} complete rows, and ICA needs at least {MIN_ROWS}. "
+            "Leave it out.",
         )
         require(
             spans(scores[base], factors),

@@ -1,5 +1,6 @@
 """Benchmark tables drawn from a known hierarchy."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -50,10 +51,12 @@ def synthetic(
     # Edges are spread evenly over the bases: were they alike, no order could be told from another.
     levels = np.broadcast_to(np.linspace(-1, 1.4, bases)[:, None, None], (bases, factors, factors))
     weights = np.tril(random.permuted(levels, axis=0), -1)
-    draw = {"laplace": random.laplace, "uniform": random.uniform, "gaussian": random.normal}[
-        sources
-    ]
-    noise = draw(size=(bases, rows, factors))
+    draws: dict[str, Callable[..., ndarray]] = {
+        "laplace": random.laplace,
+        "uniform": random.uniform,
+        "gaussian": random.normal,
+    }
+    noise = draws[sources](size=(bases, rows, factors))
     noise = (noise - noise.mean()) / noise.std() * random.uniform(3, 6, (bases, 1, factors))
     x = 40 + noise @ np.linalg.inv(np.eye(factors) - weights).swapaxes(1, 2) @ loadings
     table = pd.DataFrame(

@@ -135,7 +135,8 @@ class _Cells:
             for line, row in body.items():
                 require(
                     not any(row[len(header) :]),
-                    f"{path}, line {line}: {len(row)} cells under {len(header)} headings. Quote any that holds a separator.",
+                    f"{path}, line {line}: {len(row)} cells under {len(header)} headings. "
+                    "Quote any that holds a separator.",
                 )
             padded = [(row + [""] * len(header))[: len(header)] for row in body.values()]
             self.table = pd.DataFrame(padded, list(body), header, dtype=object)

@@ -1,7 +1,6 @@
 """The `cfinterp` command."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 
 from cfinterp import __version__

@@ -116,8 +116,7 @@ def ablate(
             activation: Float[Tensor, "batch ..."], hook: Any
         ) -> Float[Tensor, "batch ..."]:
             chunk = RUNNING.get()
-            rows = None if chunk is None else chunk.rows
-            rows = torch.arange(len(activation)) if rows is None else rows
+            rows = torch.arange(len(activation)) if chunk is None else chunk.numbers
             # In a call made straight to the lens, the padding is unknown.
             real = (
                 activation.new_zeros(activation.shape[:2]).bool()
@@ -158,12 +157,12 @@ def ablation_sweep(
     intact, ablated = [], []
     for replay in replays(model, prompts, max_bytes):
         chunk = replay.chunk
-        values = {key: replacements.get(key, chunk.rows, chunk.real_tokens) for key in keys}
+        values = {key: replacements.get(key, chunk.numbers, chunk.real_tokens) for key in keys}
         intact.append(measure(replay.outputs, chunk))
         cells = [[Edit("z", layer, values["z", layer], [head])] for layer, head in chosen]
         ablated.append(replay.measure(cells, measure))
     scored = (prompts.total_weights > 0) | (metric is not None)  # an error needs something to read
-    baseline, values = (torch.cat(part)[scored.to(part[0].device)] for part in (intact, ablated))
-    effect, low, high = mean_interval(values - baseline[:, None], seed).numpy()
+    baseline, after = (torch.cat(part)[scored.to(part[0].device)] for part in (intact, ablated))
+    effect, low, high = mean_interval(after - baseline[:, None], seed).numpy()
     table = pd.DataFrame(chosen, columns=["layer", "head"])
     return table.assign(effect=effect, low=low, high=high, baseline=baseline.mean().item())

@@ -79,7 +79,7 @@ def aligned(
         return one, other
     at = resolve_positions(one, -1 if read_at is None else read_at)
     reading = {"read_at": at.clamp_min(0), "weights": (at >= 0).float(), "targets": None}
-    return one.replace(**reading), other.replace(**reading)  # type: ignore[arg-type]
+    return one.replace(**reading), other.replace(**reading)
 
 
 def twins(
@@ -92,10 +92,7 @@ def twins(
     """The chunks of two aligned batches."""
     for replay in replays(model, base, max_bytes):
         chunk = replay.chunk
-        rows = torch.arange(len(chunk)) if chunk.rows is None else chunk.rows
-        other = (
-            source[rows.to(source.inputs.device)].to(chunk.inputs.device).replace(rows=chunk.rows)
-        )
+        other = source.beside(chunk)
         outputs = read_chunk(model, other)
         measure = checked(metric or _towards(replay.outputs, outputs, chunk, other))
         ends = torch.stack([measure(each, chunk) for each in (replay.outputs, outputs)], 1)
@@ -113,11 +110,11 @@ def _towards(
     start: Float[Tensor, "batch ..."], end: Float[Tensor, "batch ..."], base: Batch, source: Batch
 ) -> Metric:
     """The logit difference of the two targets, if they differ; else the output along start → end."""
-    if base.targets is not None and source.targets is not None:
-        if not base.targets.is_floating_point():
-            both = torch.stack([base.targets, source.targets], -1)
-            if (both[..., 0] != both[..., 1]).any():
-                return lambda out, chunk: sum_over_reads(out.gather(-1, both).diff()[..., 0], chunk)
+    first, second = base.targets, source.targets
+    if first is not None and second is not None and not first.is_floating_point():
+        both = torch.stack([first, second], -1)
+        if not torch.equal(first, second):
+            return lambda out, chunk: sum_over_reads(out.gather(-1, both).diff()[..., 0], chunk)
     way = end - start
     if not base.inputs.is_floating_point():  # logits mean the same whatever is added to them all
         way = way - way.mean(-1, keepdim=True)

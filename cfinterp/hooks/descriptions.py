@@ -62,7 +62,7 @@ def describe_attention(
     total = torch.zeros(())
     sums, chances = [], []
     for chunk in chunks(model, prompts.replace(latents={"role": ids}), outputs=False):
-        seen = observe(model, chunk, keys, lambda _, p, c=chunk: _measure(c, len(names), p))
+        seen = observe(model, chunk, keys, lambda _, p: _measure(chunk, len(names), p))  # noqa: B023
         sums.append(torch.stack([measures for measures, _ in seen.values()], 1))
         total = total + torch.stack([pattern for _, pattern in seen.values()])
         chances.append(_measure(chunk, len(names), uniform_attention(model, chunk)[:, None])[0])

@@ -58,10 +58,10 @@ class Grid:
             twin.replay.check_live(self.site, self.layers[0])
         heads = range(next(iter(values.values())).shape[2]) if "head" in self.by else [None]
         self.index = list(itertools.product(self.layers, self.places, heads))
-        rows = twin.replay.chunk.rows
+        rows = twin.replay.chunk.numbers
         here = {
             name: None if at is None else at[rows.to(at.device)] for name, at in self.places.items()
-        }  # type: ignore[union-attr]
+        }
         return [
             [
                 Edit(
@@ -88,7 +88,9 @@ def _places(
         return {"all": None}
     if positions is None:
         positions = range(batch.length)
-    listed = list(positions) if isinstance(positions, list | tuple | range) else [positions]
+    listed: list[Any] = (
+        list(positions) if isinstance(positions, list | tuple | range) else [positions]
+    )
     require(listed, "positions is empty; give at least one, or None for all.")
     places: dict[Any, Any] = {
         "chosen" if isinstance(each, Tensor) else each: resolve_positions(batch, each).reshape(
@@ -113,11 +115,7 @@ def directed(
     if direction == "noise" or metric is None:
         return (good, bad, metric) if direction == "noise" else (bad, good, None)
 
-    def on_clean(outputs: Tensor, chunk: Batch) -> Tensor:
-        rows = chunk.rows.to(good.inputs.device)  # type: ignore[union-attr]
-        return metric(outputs, good[rows].to(outputs.device).replace(rows=chunk.rows))
-
-    return bad, good, on_clean
+    return bad, good, lambda outputs, chunk: metric(outputs, good.beside(chunk))
 
 
 def with_effects(table: pd.DataFrame, found: Moves, direction: str, seed: int) -> pd.DataFrame:

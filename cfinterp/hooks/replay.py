@@ -81,7 +81,7 @@ class Replay:
         def first_layer(index: int) -> int:
             return min((edit.layer for edit in cells[index]), default=0)
 
-        results = {}
+        results: dict[int, Tensor] = {}
         rows = torch.arange(len(self.chunk), device=self.chunk.inputs.device)
         for layer, same_start in itertools.groupby(
             sorted(range(len(cells)), key=first_layer), first_layer

@@ -115,16 +115,15 @@ def _changing(
 ) -> contextlib.AbstractContextManager[None]:
     lens, width = lens_of(model), _rows(direction).shape[1]
     own = getattr(direction, "site", ("resid_post", None, None))
-    site, layer, head = (
-        known if given is None else given for given, known in zip(place, own, strict=True)
-    )
+    site = place[0] or own[0]
+    layer, head = own[1] if place[1] is None else place[1], own[2] if place[2] is None else place[2]
     if layer is None:
         raise InputError("Say where to act: pass layer=, and site= unless it is resid_post.")
     check_editable(lens, site)
     check_layers(lens, [layer])
     require(
         (head is not None) == (site in HEAD_SITES),
-        f"Give head= for {', '.join(HEAD_SITES)} only, and always.",
+        f"{site} needs head=." if head is None else f"{site} has no heads; leave out head=.",
     )
     check_heads(lens, [] if head is None else [(layer, head)])
 
@@ -137,10 +136,8 @@ def _changing(
         )
         chosen = position_mask(_where(positions, activation), activation)
         if head is not None:
-            chosen = (
-                chosen
-                & (torch.arange(activation.shape[2], device=activation.device) == head)[:, None]
-            )
+            heads = torch.arange(activation.shape[2], device=activation.device)
+            chosen = chosen & heads.eq(head)[:, None]
         return torch.where(chosen, change(activation.float()).to(activation.dtype), activation)
 
     return attached(lens, [(hook_name(site, layer), hook)])

@@ -106,7 +106,8 @@ def lens_views(net: FusedTransformer, read: Callable[[Any], Tensor]) -> dict[str
     views["embed.W_E" if hooked else "embed.weight"] = read(net.read_in.tokens)
     if net.read_in.positions is not None:
         views["pos_embed.W_pos" if hooked else "pos_embed.weight"] = read(net.read_in.positions)
-    for index, block in enumerate(net.blocks):
+    blocks: list[Any] = list(net.blocks)
+    for index, block in enumerate(blocks):
         attn, mlp = f"blocks.{index}.attn", f"blocks.{index}.mlp"
         norm(f"blocks.{index}.ln1", block.ln1)
         parts = zip(

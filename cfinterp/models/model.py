@@ -99,8 +99,8 @@ class Model(nn.Module):
         """Put our embeddings in place of the lens's own, ahead of any user's hook."""
         read_in = self.fused.read_in
         hooks = [("hook_embed", lambda _, hook: read_in.content(batch))]
-        if read_in.positions is not None:
-            hooks.append(("hook_pos_embed", lambda _, hook: read_in.position(batch).clone()))
+        if (position := read_in.position(batch)) is not None:
+            hooks.append(("hook_pos_embed", lambda _, hook: position.clone()))
         return attached(self.lens, hooks, first=True)
 
     def _apply(self, fn: Any, recurse: bool = True) -> "Model":

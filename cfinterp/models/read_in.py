@@ -70,7 +70,7 @@ class ReadIn(nn.Module):
             counting.copy_(counting[0] + counting / 2)
             counting[:, 2 * waves : 4 * waves] = code(torch.arange(len(counting)))
         if self.positions is not None:
-            self.positions /= 2
+            self.positions.div_(2)
             self.positions[:, : 2 * waves] = code(torch.arange(self.spec.n_ctx) // self.spec.stride)
             self.positions[:, 2 * waves : 4 * waves] = 0
 

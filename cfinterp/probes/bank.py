@@ -92,9 +92,8 @@ class FittedProbe:
         """Logits or values, from collected activations or an array [..., dim]."""
         if isinstance(features, Activations):
             site, layer, head = self.site
-            require(
-                (site, layer) in features, f"These activations lack the probe's site, {self.site}."
-            )
+            if layer is None or (site, layer) not in features:
+                raise InputError(f"These activations lack the probe's site, {self.site}.")
             features = (
                 features[site, layer] if head is None else features[site, layer][..., head, :]
             )
@@ -157,7 +156,8 @@ class Bank:
         require(
             overwrite or not file.exists(), f"{file} exists. Pass overwrite=True to replace it."
         )
-        tensors, entries = {}, []
+        tensors: dict[str, Tensor] = {}
+        entries = []
         for index, each in enumerate(self.probes):
             fitted = each._fitted
             for part, named in (("params", fitted.params), ("frame", fitted.frame)):

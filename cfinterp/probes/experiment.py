@@ -65,7 +65,7 @@ class Experiment:
         require(isinstance(targets, Mapping) and targets, 'Give targets by name: {"theta": theta}.')
         self.options, self.features = options, Features(source, options.device)
         self.split = make_split(options.split, options.groups, self.features.mask, options.seed)
-        families = defaultdict(list)
+        families: dict[tuple[bool, int], list[Labelling]] = defaultdict(list)
         for name, values in targets.items():
             labels = labelling.labelling(str(name), values, self.features.mask)
             labelling.warn_of_rare_classes(labels, self.split.rows(TRAIN), self.split.parts >= 0)
@@ -129,7 +129,8 @@ class Experiment:
         settings = resolve_probes((Ridge() if real else Logistic()) if probe is None else probe)
         if asked is None:
             return settings, [R2() if real else Accuracy()]
-        given = map(resolve_metric, asked if isinstance(asked, list | tuple) else [asked])
+        listed: Sequence[Any] = asked if isinstance(asked, list | tuple) else [asked]
+        given = map(resolve_metric, listed)
         metrics = [m for m in given if (getattr(m, "labels", "classes") == "values") == real]
         require(
             metrics,
@@ -153,7 +154,7 @@ class Experiment:
         ridge_families = defaultdict(list)
         for family, settings in plans.items():
             for kind in dict.fromkeys(map(type, settings)):
-                alike = [probe for probe in settings if type(probe) is kind]
+                alike: list[Any] = [probe for probe in settings if type(probe) is kind]
                 require(
                     len(alike) == 1 or len(validation) or not self.options.select,
                     "Choosing among settings needs a validation split. Give one, or select=False.",

@@ -99,7 +99,8 @@ class _Solver:
             return _dot(at, at * decay) / 2 - own.mean(3, keepdim=True)
 
         log_p = _logits(theta, x).log_softmax(2)
-        value, history = objective(log_p, theta), []
+        value = objective(log_p, theta)
+        history: list[tuple[Tensor, Tensor, Tensor]] = []
         active, before = torch.ones_like(value, dtype=torch.bool), None
         for _ in range(MAX_ITERATIONS):
             p = log_p.exp()

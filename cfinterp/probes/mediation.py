@@ -143,8 +143,8 @@ class _Study:
             require(enough, f"Too few rows are {side} ({name}) to calibrate and measure on.")
         self.families: dict[str, tuple[Labelling, ...]] = {}
         for target in labels:
-            for name, other in baselines.items():
-                require(target in other, f"The baseline {name!r} has no labels for {target!r}.")
+            for name, given in baselines.items():
+                require(target in given, f"The baseline {name!r} has no labels for {target!r}.")
             # Numbered together, so that every labelling has the same classes and the same probe.
             versions = [
                 by_row(target, each[target], mask) for each in (labels, *baselines.values())

@@ -38,7 +38,8 @@ def register(cls: T) -> T:
 def resolve_probes(probe: str | Probe | Sequence[str | Probe]) -> list[Probe]:
     """Settings, with each name replaced by that probe's default grid."""
     settings: list[Probe] = []
-    for item in probe if isinstance(probe, list | tuple) else [probe]:
+    items: Sequence[Any] = probe if isinstance(probe, list | tuple) else [probe]
+    for item in items:
         if not isinstance(item, Probe):
             require_choice("probe", item, PROBES, HINT)
         settings += [item] if isinstance(item, Probe) else PROBES[item].grid()

@@ -6,7 +6,7 @@ bootstrap, and memory no longer grows with the rows.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from jaxtyping import Float, Int
@@ -31,7 +31,7 @@ def units_of(split: Split, rows: Int[Tensor, " rows"]) -> Int[Tensor, " rows"]:
 
 
 def tally(
-    metrics: dict[Fitted, Sequence[Metric]], features: Features, split: Split, part: int
+    metrics: Mapping[Fitted, Sequence[Metric]], features: Features, split: Split, part: int
 ) -> Sums:
     """One pass over the features, summing each probe's metrics on one part of the split."""
     units = torch.zeros_like(split.groups)

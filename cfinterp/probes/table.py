@@ -54,7 +54,7 @@ def probe_table(experiment: Experiment, bounds: dict[str, float] | None = None) 
             rows.append({**about, "metric": metric, **figures})
     rows += _hypervolumes(experiment, tested, trained, complexity, bounds)
 
-    sites = {site: place for place, site in enumerate(features.dims)}
+    sites: dict[tuple[Any, ...], int] = {site: place for place, site in enumerate(features.dims)}
     rows.sort(
         key=lambda row: (
             experiment.targets.index(row["target"]),

@@ -86,6 +86,18 @@ class Batch:
             yield numbered[start : start + size]
 
     @property
+    def numbers(self) -> Int[Tensor, " batch"]:
+        """`rows`, or 0, 1, 2, ... for a batch that is no chunk."""
+        return (
+            torch.arange(len(self), device=self.inputs.device) if self.rows is None else self.rows
+        )
+
+    def beside(self, chunk: "Batch") -> "Batch":
+        """The prompts that stand in the same rows as a chunk of another batch, on its device."""
+        own = self[chunk.numbers.to(self.inputs.device)]
+        return own.to(chunk.inputs.device).replace(rows=chunk.rows)
+
+    @property
     def length(self) -> int:
         """The number of positions, padding included."""
         return self.inputs.shape[1]

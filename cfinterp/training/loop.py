@@ -144,8 +144,8 @@ def _run(trainer: Trainer, folder: RunFolder, log: list[dict[str, Any]], show: b
                 finite = all(param.isfinite().all() for param in trainer.params)
                 if not (finite and loss <= limit and ahead <= limit):
                     raise DivergenceError(
-                        f"The loss diverged (to {ahead if loss <= limit else loss:.3g}) between steps {saved} and "
-                        f"{trainer.done}. {folder.path} keeps the weights of step {saved}. "
+                        f"The loss diverged (to {ahead if loss <= limit else loss:.3g}) between steps "
+                        f"{saved} and {trainer.done}. {folder.path} keeps the weights of step {saved}. "
                         "Train again with a lower lr and muon_lr."
                     )
                 bar.update(row, description=record(loss))

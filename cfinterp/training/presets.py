@@ -31,7 +31,7 @@ _GRIDWORLD = Config(
 )
 _SDE = Config(
     LotkaVolterra(),
-    replace(_REGRESSION, n_layers=3),
+    replace(_SMALL, n_layers=3, read_in="shared"),  # so that one head can serve both species
     steps=24_000,
     batch_size=8,
     muon_lr=0.002,
@@ -90,8 +90,8 @@ PRESETS = {
         GridWorld("synthesis", n_pairs=5, action_weights=(5.0, 3.0, 3.0, 2.0, 2.0)),
         ModelConfig(n_layers=20, n_heads=16, d_model=1024, mlp_ratio=4.0, positions="rotary"),
         steps=80_000,
-        **_PAPER_LOOP | {"batch_size": 80, "lr": 5e-5, "warmup": 3000, "decay": 0.95, "clip": 1.0},
-    ),
+        **_PAPER_LOOP,
+    ).override(batch_size=80, lr=5e-5, warmup=3000, decay=0.95, clip=1.0),
     "sde-quick": _SDE.override(steps=9000),
     "sde": _SDE,
     "sde-attention-only": _SDE.override(kind="attn_only", n_layers=8, n_heads=1, steps=12_000),

@@ -121,11 +121,9 @@ def is_finished(config: Config, root: Path) -> bool:
 def _table(runs: dict[Path, Config], failures: dict[Path, str]) -> pd.DataFrame:
     fields = pd.DataFrame([config.flat() for config in runs.values()])
     varying = [name for name in fields if fields[name].astype(str).nunique(dropna=False) > 1]
-    ends = [
-        {}
-        if path in failures
-        else next(iter(RunFolder(path).table(LOG)[-1:].to_dict("records")), {})
-        for path in runs
+    logs = [pd.DataFrame() if path in failures else RunFolder(path).table(LOG) for path in runs]
+    ends: list[dict[Any, Any]] = [
+        log[-1:].to_dict("records")[0] if len(log) else {} for log in logs
     ]
     head = {
         "run": [path.name for path in runs],

@@ -206,8 +206,8 @@ class GridWorld(Task):
         return {"actions": {name: batch.latents[name] for name in LABELS}}
 
     def roles(self, batch: Batch) -> tuple[list[str], Int[Tensor, "batch pos"]]:
-        starts = (0, world.ROCK, world.ROBOT, world.ONE_MARKER)
-        starts += tuple(FIRST_ACTION + i for i in (world.MOVE, world.RIGHT, world.PUT, STOP))
+        starts = [0, world.ROCK, world.ROBOT, world.ONE_MARKER]
+        starts += [FIRST_ACTION + i for i in (world.MOVE, world.RIGHT, world.PUT, STOP)]
         names = ["empty", "rock", "robot", "markers", "move", "turn", "marker action", "go"]
         edges = batch.inputs.new_tensor(starts)
         return names, torch.bucketize(batch.inputs.contiguous(), edges, right=True) - 1
@@ -231,7 +231,7 @@ class GridWorld(Task):
 
     def _actions(self, generator: torch.Generator, *shape: int) -> Int[Tensor, "..."]:
         draw = draws.uniform(generator, *shape, high=sum(self.action_weights))
-        return sum((draw >= sum(self.action_weights[:i])).long() for i in range(1, len(ACTIONS)))
+        return torch.stack([draw >= sum(self.action_weights[:i]) for i in range(1, 5)]).sum(0)
 
     def _run(
         self, start: State, program: Int[Tensor, "batch steps"], dynamics: tuple[str, ...]

@@ -168,7 +168,7 @@ class Regression(Task):
     def probe_targets(self, batch: Batch) -> dict[str, dict[str, Tensor]]:
         """β and u_z are mostly θ, so only u_z - θ shows abduction."""
         names = ("u_z_minus_theta", "beta_minus_theta", "theta", "beta", "u_z")
-        return dict.fromkeys(batch.positions, {name: batch.latents[name] for name in names})
+        return {at: {name: batch.latents[name] for name in names} for at in batch.positions}
 
     def training_batch(self, size: int, generator: torch.Generator, progress: float) -> Batch:
         longest = self.n_max

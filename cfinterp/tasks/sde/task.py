@@ -89,7 +89,6 @@ class LotkaVolterra(Task):
             scales=(scale,) * (2 if self.learned_delimiter else 3),
             output_scale=scale,
             n_segments=2 * restart,
-            stride=2 if restart else 1,
             plain_positions=not restart,
         )
 
