@@ -39,9 +39,10 @@ def draw_stability(
         f"(p = {found.p_value:.3f}).",
     ]
     if len(changes):
-        report.findings.append(
+        report.findings.insert(
+            3,
             f"The order is the same after {changes['same_order'].sum()} of {len(changes)} "
-            "changes of one base."
+            "changes of one base.",
         )
     if gaussian := fitted.gaussian_bases:
         report.warn(
@@ -108,7 +109,8 @@ def draw_graphs(report: plots.Report, fitted: Hierarchy, edges: pd.DataFrame) ->
         "Factors and benchmarks",
         "Each factor as a weighted sum of benchmarks, then the predicted change in each benchmark when "
         "one factor is raised by a point. R² is that of a factor on its own benchmark "
-        "and the earlier factors.",
+        "and the earlier factors. A factor mixes benchmarks, so raising one while the earlier ones "
+        "stay fixed can lower a benchmark.",
         plots.heatmap(weights, "weight", x="benchmark", y="factor"),
         plots.heatmap(moves, "change", x="benchmark", y="base", panel="factor"),
     )

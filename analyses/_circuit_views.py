@@ -45,7 +45,7 @@ def draw_edges(
     strong = edges[(edges["effect"].abs() >= DRAWN) & (edges["low"] * edges["high"] > 0)]
 
     shown = members.assign(name=members.apply(head_name, axis=1))
-    labels = dict(zip(shown["name"], shown["name"] + " " + shown["role"], strict=True)) | {
+    labels = dict(zip(shown["name"], shown["name"] + " (" + shown["role"] + ")", strict=True)) | {
         "output": "output"
     }
     rows = [list(own) for _, own in shown.groupby("layer")["name"]] + [["output"]]

@@ -81,10 +81,9 @@ def draw_final(
         "By probe, baseline and label",
         "Early and late are the free steps before and after the bound ones. Late steps lie beyond "
         "every training program, so their positions are new to the model.",
-        plots.heatmap(by_probe, "mediated", x="probe", y="row", panel="panel", columns=4)
-        .update_yaxes(title=None)
-        .update_yaxes(showticklabels=False)
-        .update_yaxes(showticklabels=True, col=1),
+        plots.heatmap(
+            by_probe, "mediated", x="probe", y="row", panel="panel", columns=4
+        ).update_yaxes(title=None),
         plots.heatmap(by_target, "mediated", x="target", y="row", title="mlp1, cycle").update_yaxes(
             title=None
         ),

@@ -96,7 +96,7 @@ def open_subject(name: str, options: StudyOptions, train: bool = False) -> Subje
     require(
         lens.tokenizer is not None, f"{name} has no tokenizer; these studies need a text model."
     )
-    longest = min(50, (lens.cfg.n_ctx - 1) // 2)
+    longest = min(50, (min(lens.cfg.n_ctx, lens.cfg.d_vocab) - 1) // 2)
     task = RepeatedTokens(
         vocab=lens.cfg.d_vocab,
         length=2 * longest + 1,

@@ -56,7 +56,8 @@ def summarise(report: plots.Report, errors: pd.DataFrame, by: list[str]) -> None
         abducts = (judged["share_low"] > 0) & (judged["slope_low"] > 0)
         report.findings.append(
             f"At n = {int(errors['n'].max())}, these beat the best predictor that ignores the index, "
-            f"in every seed, so they abduct: {', '.join(label[abducts]) or 'none'}. These do not: "
+            f"in every seed, so they abduct: "
+f"{', '.join(label[abducts]) or 'none'}. These fall short in one seed or more: "
             f"{', '.join(label[~abducts]) or 'none'}."
         )
 

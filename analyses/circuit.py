@@ -114,8 +114,8 @@ def _faithfulness(
         f"The circuit has {len(circuit)} of {len(resampler.heads)} heads ({head_names(circuit)}). "
         f"With all others resampled it keeps {figures['kept']:.2f} of the effect of changing "
         f"{variable}, and without it {figures['lost_without']:.2f} is lost. Random sets of that size "
-        f"keep {chance['random_kept']:.2f} and lose {chance['random_lost']:.2f} on average; with no "
-        f"heads at all, {kept[0, 1]:.2f} is kept."
+        f"keep {chance['random_kept']:z.2f} and lose {chance['random_lost']:.2f} on average; with no "
+        f"heads at all, {kept[0, 1].item():z.2f} is kept."
     )
     names = ["circuit", "no heads", *["random"] * RANDOM_SETS]
     columns = [f"{name}{end}" for name in ("kept", "lost") for end in ("", "_low", "_high")]
@@ -129,7 +129,7 @@ def _faithfulness(
         "is the share of that change's effect left when every head outside the set is resampled; "
         "lost is the share gone when the set itself is. These prompts were not used in the search.",
     )
-    report.show(report.tables["sets"])
+    report.show(report.tables["sets"].round(3))
 
 
 def _necessity(

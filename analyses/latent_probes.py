@@ -129,7 +129,7 @@ def _draw(report: plots.Report, table: pd.DataFrame) -> None:
                 panel="position",
                 references={"control"},
                 columns=4,
-            )
+            ).update_yaxes(matches="y")
         ]
         if len(inner):
             own = inner[inner["target"] == target]

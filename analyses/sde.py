@@ -20,7 +20,8 @@ from cfinterp.tasks import LotkaVolterra, Relation
 from cfinterp.tasks.scoring import mean_over_reads, read_errors
 
 ROLES = ("aligned", "delimiter", "previous_token", "decaying")
-STRONG = 0.5
+STRONG = 0.4
+"""How far above chance a score must be for a head to have that role."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,9 +155,10 @@ def _heads(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> Non
     }
     report.results["roles"] = roles.to_dict("records")
     for _, row in roles.iterrows():
+        weak = "" if row["score"] >= row["chance"] + STRONG else ", too weak to call a role"
         report.findings.append(
             f"Head {head_name(row)} has the best {row['kind']} score, {row['score']:.2f} (chance "
-            f"{row['chance']:.2f}){'' if row['score'] >= STRONG else ', too weak to call a role'}. "
+            f"{row['chance']:.2f}){weak}. "
             f"Ablating it changes the error by {figure_of(row, 'effect'):+.2g} from {row['baseline']:.2g}."
         )
     if task.alignment == "restart" or task.n_min == task.n_max:

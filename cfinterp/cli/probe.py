@@ -75,7 +75,7 @@ def _task(report: plots.Report, task: str, table: pd.DataFrame) -> None:
             listed = ", ".join(about["model"] + ": " + about[column].astype(str))
             report.warn(f"{task}: the representations have different {what} ({listed}), so {why}.")
     controls = "; or ".join(CONTROLS[kind] for kind in about["control_kind"].unique())
-    summary = []
+    summary, collapsed = [], []
     for probe, rows in table.groupby("probe", sort=False):
         axis = COMPLEXITY.get(str(probe), "complexity")
         drawn = rows[rows["metric"] != "hypervolume"].rename(columns={"complexity": axis})
@@ -89,10 +89,8 @@ def _task(report: plots.Report, task: str, table: pd.DataFrame) -> None:
             selectivity, area = by_metric["selectivity"]["score"], by_metric["hypervolume"].iloc[0]
             largest = selectivity.iloc[-max(1, len(selectivity) // 4) :].median()
             if largest <= max(selectivity.max() / 2, 0):
-                report.warn(
-                    f"{task}, {name}: selectivity collapses to {largest:.2f} in the most complex "
-                    f"{probe} probes (its peak is {selectivity.max():.2f}). Their accuracy may be "
-                    "the probe's own work."
+                collapsed.append(
+                    f"{name} with {probe} probes ({largest:.2f}, peak {selectivity.max():.2f})"
                 )
             summary.append(
                 {"task": task, "representation": name, "probe": probe}
@@ -100,6 +98,11 @@ def _task(report: plots.Report, task: str, table: pd.DataFrame) -> None:
                 | {"median accuracy": by_metric["accuracy"]["score"].median()}
                 | {"median selectivity": selectivity.median()}
             )
+    if collapsed:
+        report.warn(
+            f"{task}: selectivity collapses in the most complex probes, so their accuracy may be the "
+            f"probe's own work: {'; '.join(collapsed)}."
+        )
     report.results["summary"] += summary
     report.show(pd.DataFrame(summary), printed=True)
     for probe, rows in pd.DataFrame(summary).groupby("probe", sort=False):

@@ -31,7 +31,7 @@ def graph(
             arrowcolor=COLOURS[int(weight < 0)],
             arrowwidth=1 + 3 * abs(weight) / heaviest,
             arrowhead=2,
-            standoff=26,
+            standoff=22 + 4 * len(target) * abs(x1 - x0) / (abs(x1 - x0) + abs(y1 - y0)),
             startstandoff=20,
         )
     for source, target, _, label in edges:

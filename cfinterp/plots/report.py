@@ -144,4 +144,6 @@ def _tag(name: str, text: str, style: str = "") -> str:
 def _cell(value: Any) -> str:
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
-    return f"{value:.3g}" if isinstance(value, float) and abs(value) < 1000 else format(value)
+    if isinstance(value, float):
+        return f"{value:z.3g}" if abs(value) < 999 else f"{value:.0f}"
+    return format(value)

@@ -37,6 +37,8 @@ def heatmap(
     )
     figure, panels, rows = _panels(table, panel, columns)
     xs, ys = (_levels(table[name]) for name in (x, y))
+    largest = limits[1] if limits else table[value].abs().max()
+    digits = 2 - math.floor(math.log10(3 * largest)) if 1e-5 < largest < 0.3 else 2
     for part, cell in panels:
         names = [name for name in (value, "low", "high") if name in part]
         grids = [
@@ -49,7 +51,10 @@ def heatmap(
             z=numbers[..., 0],
             x=[plain(level) for level in xs],
             y=[plain(level) for level in ys],
-            text=[["" if math.isnan(v) else f"{v:.2f}" for v in row] for row in numbers[..., 0]],
+            text=[
+                ["" if math.isnan(v) else f"{v:z.{digits}f}" for v in row]
+                for row in numbers[..., 0]
+            ],
             customdata=hover,
             texttemplate="%{text}" if small else None,
             hovertemplate=f"{plain(y)} %{{y}}, {plain(x)} %{{x}}<br>%{{customdata}}<extra></extra>",
@@ -68,8 +73,8 @@ def heatmap(
         coloraxis={**scale, "cmax": reach, "colorbar": bar}, plot_bgcolor="#E4E4E4"
     )
     figure.update_xaxes(type="category", title=plain(x), title_standoff=4)
-    figure.update_yaxes(type="category", autorange="reversed")
-    figure.update_yaxes(title=plain(y), col=1)
+    figure.update_yaxes(type="category", autorange="reversed", showticklabels=False)
+    figure.update_yaxes(title=plain(y), showticklabels=True, col=1)
     return styled(figure, title, 40 + rows * (110 + min(26 * len(ys), 330)))
 
 
@@ -205,12 +210,16 @@ def _levels(column: pd.Series) -> list[Any]:
 
 
 def _log_axis(log: bool) -> dict[str, Any]:
-    return {"type": "log", "minorloglabels": "complete", "nticks": 6} if log else {}
+    return (
+        {"type": "log", "minorloglabels": "complete", "exponentformat": "none", "nticks": 6}
+        if log
+        else {}
+    )
 
 
 def _with_interval(value: float, low: float = math.nan, high: float = math.nan) -> str:
-    text = "undefined" if math.isnan(value) else f"{value:.3f}"
-    return text if math.isnan(low) else f"{text} [{low:.3f}, {high:.3f}]"
+    text = "undefined" if math.isnan(value) else f"{value:.3g}"
+    return text if math.isnan(low) else f"{text} [{low:.3g}, {high:.3g}]"
 
 
 def _panels(

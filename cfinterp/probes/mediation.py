@@ -42,7 +42,7 @@ TRAININGS = {"main": (0.2, 256, 2_000_000), "no_dropout": (0.0, 1024, 10_000_000
 """Dropout, batch size and examples of the paper's main text, and of its appendix A.2.2."""
 KEYS = ["site", "layer", "head", "measurement", "steps", "probe", "target"]
 
-Hits = dict[tuple[Any, ...], tuple[Float[Tensor, "unit labelling"], Float[Tensor, " unit"]]]
+Hits = dict[tuple[Any, ...], tuple[Float[Tensor, "unit _labelling"], Float[Tensor, " unit"]]]
 """By `KEYS`: each test unit's right answers under each labelling, and its number of rows."""
 
 

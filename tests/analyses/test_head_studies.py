@@ -32,7 +32,7 @@ def test_repeat_has_the_textbook_circuit(study, open_report):
     assert "so they feed it" in study("induction_heads", "--model", "repeat", "--prompts", 64).words
     result = study("circuit", "--model", "repeat", "--prompts", 64)
     assert set(result["circuit"]["role"]) == {"previous_token", "induction"}
-    assert "previous_token feeds the keys of head 1." in result.words
+    assert "(previous_token) feeds the keys of head 1." in result.words
     assert "induction" in open_report(result.folder).locator("#figure-1").text_content()
 
 

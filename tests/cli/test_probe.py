@@ -69,7 +69,7 @@ def test_a_config_with_a_plugin_gives_a_report(tmp_path, open_report):
     page = open_report(out)
     text = page.inner_text("body")
     assert HOSTILE in text and page.evaluate("window.hacked") is None
-    assert "different dimensions" in text and "noise: selectivity collapses" in text
+    assert "different dimensions" in text and "noise with mlp probes" in text
     page.hover("#figure-1")
     with page.expect_download() as download:
         page.click("#figure-1 .modebar-btn[data-title^='Download']")

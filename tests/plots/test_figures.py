@@ -35,7 +35,7 @@ def test_menus_change_the_map_and_repeated_labels_keep_their_rows(tmp_path, open
         page.locator(".updatemenu-header", has_text=new).wait_for()
         page.wait_for_timeout(300)
         assert torch.allclose(shown(), expected, atol=1e-4)
-    assert page.locator(".ytick").count() == 4 and page.evaluate("window.hacked") is None
+    assert page.locator("g.ytick").count() == 4 and page.evaluate("window.hacked") is None
     assert (tmp_path / "t.csv").read_text() == "'=x,v\n'=1+1,-1.0\n"
     assert json.loads((tmp_path / "results.json").read_text())["gap"] is None
 
