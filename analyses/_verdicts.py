@@ -57,7 +57,7 @@ def summarise(report: plots.Report, errors: pd.DataFrame, by: list[str]) -> None
         report.findings.append(
             f"At n = {int(errors['n'].max())}, these beat the best predictor that ignores the index, "
             f"in every seed, so they abduct: "
-f"{', '.join(label[abducts]) or 'none'}. These fall short in one seed or more: "
+            f"{', '.join(label[abducts]) or 'none'}. These fall short in one seed or more: "
             f"{', '.join(label[~abducts]) or 'none'}."
         )
 

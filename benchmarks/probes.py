@@ -12,6 +12,7 @@ import tyro
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 from torch import nn
 
 from analyses._treebank import read_conllu, word_vectors
@@ -25,7 +26,10 @@ from cfinterp.probes.search_space import DEFAULTS, draw_settings
 def against_scikit_learn(
     name: str, sites: dict[Any, Any], y: np.ndarray, ours: Any, theirs: Any, repeats: int
 ) -> dict[str, Any]:
-    """Both standardise, fit on the first 80% and score on the rest. Only ours adds intervals."""
+    """Both standardise, fit on the first 80% and score on the rest. Only ours adds intervals.
+
+    Each is timed at its best of `repeats` calls.
+    """
     cut = len(y) * 4 // 5
     parts = np.where(np.arange(len(y)) < cut, "train", "test").astype(object)
     if isinstance(theirs, RidgeCV):  # it chooses alpha by leave-one-out, and we on validation rows
@@ -33,7 +37,9 @@ def against_scikit_learn(
 
     def loop() -> list[float]:
         model = make_pipeline(StandardScaler(), theirs)
-        return [model.fit(x[:cut], y[:cut]).score(x[cut:], y[cut:]) for x in sites.values()]
+        small = next(iter(sites.values())).shape[1] < 100  # then its threads only slow it down
+        with threadpool_limits(1 if small else None):
+            return [model.fit(x[:cut], y[:cut]).score(x[cut:], y[cut:]) for x in sites.values()]
 
     def bank() -> Any:
         return probes.fit(sites, {"y": y}, probe=ours, split=parts, control=None)["score"]
@@ -117,7 +123,7 @@ def main(conllu: Path | None = None, grid: bool = True) -> None:
     value, alphas = batch.latents["u_z"][:, 0].numpy(), probes.Ridge().alpha
     classes = np.digitize(value, np.quantile(value, [0.25, 0.5, 0.75]))
     rows = [
-        against_scikit_learn("ridge, 96 sites", sites, value, probes.Ridge(), RidgeCV(alphas), 3),
+        against_scikit_learn("ridge, 96 sites", sites, value, probes.Ridge(), RidgeCV(alphas), 7),
         against_scikit_learn(
             "logistic, 96 sites",
             sites,

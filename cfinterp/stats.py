@@ -48,9 +48,11 @@ def bootstrap(
     """
     units = len(terms[0])
     flat = [term.detach().cpu().double().reshape(units, -1) for term in terms]
+    joined, widths = torch.cat(flat, 1), [part.shape[1] for part in flat]
 
     def evaluate(counts: Float[Tensor, "draws units"]) -> Float[Tensor, "draws ..."]:
-        sums = [(counts @ f).reshape(-1, *t.shape[1:]) for f, t in zip(flat, terms, strict=True)]
+        parts = zip((counts @ joined).split(widths, 1), terms, strict=True)
+        sums = [part.reshape(-1, *term.shape[1:]) for part, term in parts]
         result = statistic(*sums)
         return result.where(result.isfinite(), math.nan)
 

@@ -38,8 +38,9 @@ class _Sums:
 
     def add(self, x: Float[Tensor, "site rows dim"], y: Float[Tensor, "rows column"]) -> None:
         self.count += len(y)
-        self.x, self.y = self.x + x.sum(1, keepdim=True), self.y + y.sum(0)
-        self.xx, self.xy = self.xx + x.mT @ x, self.xy + x.mT @ y
+        yx = F.pad(y, (0, 1), value=1.0).T.contiguous() @ x  # the ones give the sum of x
+        self.x, self.y = self.x + yx[:, -1:], self.y + y.sum(0)
+        self.xx, self.xy = self.xx + x.mT @ x, self.xy + yx[:, :-1].mT
 
     def about(
         self, x: Float[Tensor, "site 1 dim"], y: Float[Tensor, " column"]
