@@ -18,6 +18,18 @@ from cfinterp.training.folder import RunFolder
 from cfinterp.training.run import Run, bundled_names, find_run
 
 
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(StudyOptions):
+    """Options of a study of one model, on any task."""
+
+    model: str = "regression"
+    """A bundled run or a run folder; for a study of heads, also a Hugging Face id."""
+    train: bool = False
+    """Train the quick preset of the bundled run's task, and study that."""
+    n: int | None = None
+    """The size of the prompts, such as their number of examples. The task has a default."""
+
+
 @dataclass(frozen=True)
 class Subject:
     """A model and the task to study it on."""

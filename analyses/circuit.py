@@ -8,8 +8,8 @@ import pandas as pd
 import torch
 
 from analyses._circuit_views import draw_edges, draw_interchange
-from analyses._study import StudyOptions, launch
-from analyses._subject import Subject, open_subject, require_causal
+from analyses._study import launch
+from analyses._subject import ModelOptions, Subject, open_subject, require_causal
 from analyses._words import head_names
 from cfinterp import hooks, plots
 from cfinterp.commands import working
@@ -28,19 +28,13 @@ NAMED = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(StudyOptions):
+class Options(ModelOptions):
     """Options of this study."""
 
-    model: str = "regression"
-    """A bundled run, a run folder, or a Hugging Face id."""
-    train: bool = False
-    """Train the quick preset of the bundled run's task, and study that."""
     variable: str | None = None
     """The variable whose effect the circuit must keep; by default the task's first."""
     keep: float = 0.9
     """The share of that effect to keep."""
-    n: int | None = None
-    """The size of the prompts. The task has a default."""
     prompts: int | None = None
     """Pairs to measure on: by default 256, or 8 for a pretrained model. The search uses others."""
 

@@ -103,7 +103,7 @@ def measure(run: cfinterp.Run, seed: int) -> pd.DataFrame:
     for step in run.checkpoints:
         working(f"Step {step}")
         past = cfinterp.load(run.path, step=step, device=run.model.device)
-        for name, figure in past.evaluate(1024, seed).items():
+        for name, figure in task.evaluate(past.model.read_unhooked, 1024, seed).items():
             if name.endswith("error"):
                 rows.append(
                     (step, "error", name.removesuffix("error").rstrip("_") or "model", *figure)

@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 
-from analyses._study import StudyOptions, launch
-from analyses._subject import Subject, open_subject, require_causal
+from analyses._study import launch
+from analyses._subject import ModelOptions, Subject, open_subject, require_causal
 from analyses._words import behaviour, figure_of, head_name, head_names, heads_of
 from cfinterp import hooks, plots
 from cfinterp.commands import working
@@ -28,15 +28,9 @@ STRONG = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(StudyOptions):
+class Options(ModelOptions):
     """Options of this study."""
 
-    model: str = "regression"
-    """A bundled run, a run folder, or a Hugging Face id."""
-    train: bool = False
-    """Train the quick preset of the bundled run's task, and study that."""
-    n: int | None = None
-    """The size of the prompts: examples, or tokens in the repeated span. The task has a default."""
     prompts: int | None = None
     """Prompts for scores and ablations: by default 512, or 8 for a pretrained model."""
     ablation: Literal["mean", "zero", "resample"] = "mean"

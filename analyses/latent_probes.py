@@ -7,8 +7,8 @@ import pandas as pd
 import torch
 
 import cfinterp
-from analyses._study import StudyOptions, launch
-from analyses._subject import describe, open_run
+from analyses._study import launch
+from analyses._subject import ModelOptions, describe, open_run
 from analyses._words import figure_of
 from cfinterp import hooks, plots, probes
 from cfinterp.activations import Activations
@@ -24,15 +24,9 @@ MARGIN = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(StudyOptions):
+class Options(ModelOptions):
     """Options of this study."""
 
-    model: str = "regression"
-    """A bundled run or a run folder."""
-    train: bool = False
-    """Train the quick preset of the bundled run's task, and study that."""
-    n: int | None = None
-    """The size of the prompts. The task has a default."""
     prompts: int | None = None
     """By default 4096, or fewer where each prompt gives several rows."""
     probe: str | None = None

@@ -1,6 +1,7 @@
 """What every command shares: a failure is one message and an exit status, not a traceback."""
 
 import contextlib
+import io
 import sys
 import warnings
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from cfinterp.errors import DivergenceError, InputError
 @contextlib.contextmanager
 def command(interrupted: str = "Interrupted.") -> Iterator[None]:
     """Exit with 2 on bad input, 1 on a failure that the user can mend, and 130 on Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every terminal has θ
+        sys.stdout.reconfigure(errors="replace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)

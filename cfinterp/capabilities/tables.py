@@ -18,6 +18,7 @@ MAX_BYTES, MAX_CELLS = 2**27, 20_000_000
 LEADERBOARD = ("IFEval", "BBH", "MATH Lvl 5", "GPQA", "MUSR", "MMLU-PRO")
 GROUPS = ("Identified base model", "base", "group", "family")
 NAMES = ("fullname", "model", "model name", "name")
+SUMMARIES = ("total", "sum", "mean", "average")
 PARENT, BILLIONS, TOKENS = "Base Model", "#Params (B)", "Pretraining tokens (T)"
 
 
@@ -54,6 +55,7 @@ def read_table(
     every column of numbers.
     """
     cells = _Cells(Path(path))
+    cells.table = cells.table[~cells.table.iloc[:, 0].str.casefold().isin(SUMMARIES)]
     names, parents = cells.text(*NAMES), cells.text(PARENT)
     grouping = cells.need(group) if group else cells.find(*GROUPS)
     if (

@@ -25,8 +25,9 @@ h2 { font-size: 1.2rem; margin-top: 2.4rem; border-top: 1px solid #dde2e7; paddi
 .subtitle, footer { color: #5b6670; } footer { margin-top: 3rem; font-size: .85rem; }
 .findings { background: #f1f6fa; border-left: 4px solid #0072b2; padding: .8rem 1rem .8rem 2rem; }
 .warning { background: #fdf3e7; border-left: 4px solid #d55e00; padding: .6rem 1rem; }
-table { border-collapse: collapse; font-size: .88rem; font-variant-numeric: tabular-nums; }
-th, td { padding: .25rem .8rem; text-align: left; border-bottom: 1px solid #dde2e7; }
+table { display: block; overflow-x: auto; overflow-wrap: normal;
+        border-collapse: collapse; font-size: .88rem; font-variant-numeric: tabular-nums; }
+th, td { padding: .25rem .6rem; text-align: left; border-bottom: 1px solid #dde2e7; }
 """
 PLOT_OPTIONS = {"displaylogo": False, "toImageButtonOptions": {"format": "svg"}}
 
