@@ -22,6 +22,10 @@ def draw_stability(
         if found.survival >= 0.5
         else "does not survive resampling"
     )
+    if len(fitted.factors) == 1:
+        report.warn(
+            "With one factor there is no order and no graph, so MIC is 0 whatever the data."
+        )
     commonest = found.places.sort_values("share").groupby("place").last()
     places = "; ".join(
         f"place {place} is {row['benchmark']} in {row['share']:.0%}"

@@ -5,6 +5,7 @@ import pandas as pd
 from analyses._subject import Subject
 from analyses._words import figure_of, head_name, heads_of
 from cfinterp import hooks, plots
+from cfinterp.errors import InputError
 from cfinterp.plots.graphs import Edge, graph
 from cfinterp.tasks import Pairs
 
@@ -85,9 +86,14 @@ def draw_interchange(report: plots.Report, subject: Subject, size: int, n: int, 
     """Map each variable's interchange score by layer and named position."""
     tables = []
     for variable in subject.task.variables:
-        pairs = subject.task.pairs(min(size, 128), variable, seed, n)
-        names = list(pairs.base.positions) or None
-        tables.append(hooks.interchange(subject.model, pairs, positions=names, seed=seed))
+        try:
+            pairs = subject.task.pairs(min(size, 128), variable, seed, n)
+            names = list(pairs.base.positions) or None
+            tables.append(hooks.interchange(subject.model, pairs, positions=names, seed=seed))
+        except InputError as error:
+            report.warn(f"No interchange scores for {variable}. {error}")
+    if not tables:
+        return
     table = report.tables["interchange"] = pd.concat(tables, ignore_index=True)
     panels = table["variable"] + table["ceiling"].map(" (ceiling {:.2f})".format)
     report.section(

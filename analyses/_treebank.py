@@ -1,5 +1,6 @@
 """Tagged sentences from CoNLL-U files, and a model's vector for each of their words."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,16 +37,26 @@ def read_conllu(path: Path) -> list[Sentence]:
         if not line.strip() and tokens:
             sentences.append(Sentence(*zip(*tokens, strict=True)))
             tokens = []
+        if not line.strip() or line.lstrip().startswith("#"):
+            continue
+        # The library also splits at double spaces, which a word may hold.
+        row = re.sub(" +", " ", line) if "\t" in line else line
         try:
-            parsed = conllu.parse(line, fields=("id", "form", "lemma", "upos"))
-        except ParseException as error:
+            [[token]] = conllu.parse(row, fields=("id", "form", "lemma", "upos"))
+        except (ParseException, ValueError) as error:
             raise InputError(f"{path}, line {number} is not CoNLL-U: {error}") from None
-        for token in (token for part in parsed for token in part if isinstance(token["id"], int)):
-            require(
-                token.get("upos") not in (None, "", "_"),
-                f"{path}, line {number}: the word has no UPOS tag in column 4.",
-            )
-            tokens.append((token["form"], token["upos"]))
+        if isinstance(token["id"], tuple):
+            continue
+        require(
+            token["id"] == len(tokens) + 1,
+            f"{path}, line {number}: expected word {len(tokens) + 1}. Number words from 1, and put "
+            "a blank line between sentences.",
+        )
+        require(
+            token.get("upos") not in (None, "", "_"),
+            f"{path}, line {number}: the word has no UPOS tag in column 4.",
+        )
+        tokens.append((token["form"], token["upos"]))
     require(sentences, f"{path} holds no sentences. Give a CoNLL-U file.")
     return sentences
 

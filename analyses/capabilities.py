@@ -11,7 +11,7 @@ import tyro
 from analyses._capability_views import draw_graphs, draw_scaling, draw_stability, draw_subspaces
 from analyses._study import StudyOptions, launch
 from cfinterp import capabilities, plots
-from cfinterp.capabilities.groups import MIN_ROWS, as_groups
+from cfinterp.capabilities.groups import MIN_ROWS, as_groups, spans
 from cfinterp.capabilities.hca import fit_groups
 from cfinterp.capabilities.scaling import MIN_MODELS
 from cfinterp.capabilities.search import EXHAUSTIVE_LIMIT
@@ -57,6 +57,12 @@ def study(options: Options) -> plots.Report:
         table = capabilities.read_table(options.table, options.group, options.benchmarks)
         scores, others = _choose_bases(report, table, options)
     groups = as_groups(scores, options.factors)
+    spread = scores[groups.benchmarks].std()
+    if spread.max() > 20 * spread.median():
+        report.warn(
+            f"{spread.idxmax()} varies over 20 times as much as the median benchmark, and scores are "
+            "not standardised, so it dominates. If it is no benchmark, name those with --benchmarks."
+        )
     fitted = fit_groups(groups, options.factors, EXHAUSTIVE_LIMIT, options.seed)
     source = options.table.name if options.table else "synthetic data"
     report.subtitle = (
@@ -135,6 +141,8 @@ def _choose_bases(
     )
     by_base = dict(list(table.scores.groupby("base")))
     others = {base: by_base[base].drop(columns="base") for base in left.index[left >= MIN_ROWS][:3]}
+    usable = options.factors <= len(table.benchmarks)
+    others = {k: x for k, x in others.items() if usable and spans(x.to_numpy(), options.factors)}
     return pd.concat([by_base[base] for base in bases]), others
 
 

@@ -10,19 +10,21 @@ import torch
 from analyses._circuit_views import draw_edges, draw_interchange
 from analyses._study import launch
 from analyses._subject import ModelOptions, Subject, open_subject, require_causal
-from analyses._words import head_names
+from analyses._words import figure_of, head_names
 from cfinterp import hooks, plots
 from cfinterp.commands import working
 from cfinterp.devices import seeded
 from cfinterp.errors import require
 from cfinterp.hooks.circuits import Resampler
 from cfinterp.hooks.sites import Head
-from cfinterp.models.running import read
+from cfinterp.models.running import lens_of, read
 from cfinterp.stats import Estimate, estimate, ratio_interval
 from cfinterp.tasks import Pairs
 from cfinterp.tasks.scoring import sum_over_reads
 
 RANDOM_SETS = 8
+WEAK = 0.3
+"""A model whose interchange ceiling is below this does not have the behaviour."""
 NAMED = 0.2
 """A head is named after a kind of score only if it is this far above chance."""
 
@@ -64,6 +66,14 @@ def study(options: Options) -> plots.Report:
         f"The circuit for {fresh.variable}", f"{subject}; {size} pairs of size {n}"
     )
     report.results |= {"n": n, "variable": fresh.variable, "circuit": circuit, "core": core}
+    last = [lens_of(subject.model).cfg.n_layers - 1]
+    response = hooks.interchange(subject.model, fresh, by="layer", layers=last, seed=seed).iloc[0]
+    report.results["response"] = figure_of(response, "score")
+    if not response["low"] > WEAK:
+        report.warn(
+            f"When {fresh.variable} changes, this model moves only {figure_of(response, 'score'):.2f} of "
+            "the way to the right answer. The circuit explains that response, not the task."
+        )
     resampler = Resampler(subject.model, fresh)
     _faithfulness(report, resampler, circuit, fresh.variable, seed)
     if core:
@@ -107,7 +117,8 @@ def _faithfulness(
     report.findings.append(
         f"The circuit has {len(circuit)} of {len(resampler.heads)} heads ({head_names(circuit)}). "
         f"With all others resampled it keeps {figures['kept']:.2f} of the effect of changing "
-        f"{variable}, and without it {figures['lost_without']:.2f} is lost. Random sets of that size "
+        f"{variable}, and without it {figures['lost_without']:.2f} is lost. Random sets of that size, "
+        "drawn from all heads, "
         f"keep {chance['random_kept']:z.2f} and lose {chance['random_lost']:.2f} on average; with no "
         f"heads at all, {kept[0, 1].item():z.2f} is kept."
     )
@@ -148,13 +159,13 @@ def _necessity(
             return estimate(ratio_interval(sum_over_reads(moved, pairs.base), room, seed))
 
         before, after = slope([]), slope(core)
-        sets = _random_sets(resampler.outside(report.results["circuit"]), len(core), seed)
+        outside = resampler.outside(report.results["circuit"])
+        sets = _random_sets(outside, len(core), seed) if len(outside) >= len(core) else []
         others = [slope(heads).value for heads in sets]
         report.results["slope"] = {"intact": before, "core_resampled": after, "random_sets": others}
-        text += (
-            f" It takes the {pairs.variable} slope from {before:.2f} to {after:.2f}; random sets of "
-            f"heads outside the circuit leave it at {min(others):.2f} or more."
-        )
+        text += f" It takes the {pairs.variable} slope from {before:.2f} to {after:.2f}."
+        if others:
+            text += f" Random sets from outside the circuit leave it at {min(others):.2f} or more."
     report.findings.append(text)
 
 

@@ -15,7 +15,7 @@ from analyses._subject import describe, open_run
 from analyses._words import behaviour
 from cfinterp import plots, probes
 from cfinterp.commands import working
-from cfinterp.errors import InputError
+from cfinterp.errors import InputError, require
 from cfinterp.probes.mediation import paper_probes
 
 FIRST = [
@@ -56,10 +56,14 @@ def study(options: Options) -> plots.Report:
         Prober(run, options.scale, options.seed),
         plots.Report("Latent causal probing", describe(options.model, run)),
     )
+    require(
+        options.checkpoints == 0 or (options.checkpoints > 1 and run.checkpoints),
+        "--checkpoints takes 2 or more, and a run folder: a bundled run keeps no checkpoints.",
+    )
     paired = options.twin or (
         "gridworld-cycle" if options.model == "gridworld" and not options.train else None
     )
-    twins = _twin(paired, prober, options) if paired else {}
+    twins = _twin(paired, run, prober, options) if paired else {}
     report.findings.append(behaviour(run.evaluate(1024, options.seed), run.task.typical_n))
 
     working("Probing the final weights")
@@ -84,13 +88,11 @@ def study(options: Options) -> plots.Report:
             "These curves were measured at the quick scale and stored with the run.",
         )
         if options.scale == "paper":
-            curves = pd.concat(
-                [
-                    curves[curves["step"] < run.step] if len(curves) else curves,
-                    prober.curves(run, [run.step]),
-                ]
+            earlier = [curves[curves["step"] < run.step]] if len(curves) else []
+            curves = pd.concat([*earlier, prober.curves(run, [run.step])])
+            source = (
+                "The last point was measured now. Any before it were stored, at the quick scale."
             )
-            source += " Only the last point was measured now: a bundled run has no checkpoints."
     table = pd.concat([final, untrained, maps], ignore_index=True)
     report.tables["mediation"] = table[list(dict.fromkeys([*FIRST, *table]))]
 
@@ -101,7 +103,9 @@ def study(options: Options) -> plots.Report:
         curves = report.tables["mediation_curves"] = curves.assign(model="trained")
         draw_curves(report, curves, source)
     else:
-        report.section("Over training", "Add --checkpoints 6 to probe this run's checkpoints too.")
+        report.section(
+            "Over training", "To probe a run folder's checkpoints too, add --checkpoints 6."
+        )
     draw_maps(report, maps)
     _viewer(report, prober, next(iter(features.values())))
     if options.scale == "smoke":
@@ -109,9 +113,13 @@ def study(options: Options) -> plots.Report:
     return report
 
 
-def _twin(name: str, prober: Prober, options: Options) -> dict[str, object]:
+def _twin(name: str, run: cfinterp.Run, prober: Prober, options: Options) -> dict[str, object]:
     """The twin's features, under the name of the baseline that it was trained on."""
     twin = open_run(name, options, task="gridworld")
+    require(
+        (twin.config.model, twin.step) == (run.config.model, run.step),
+        f"{name} is no twin of {options.model}: it needs the same architecture and number of steps.",
+    )
     for baseline, dynamics in prober.dynamics.items():
         if twin.config.task == cfinterp.Config(prober.task).override(dynamics=dynamics).task:
             return {baseline: prober.layer_mean(twin)}

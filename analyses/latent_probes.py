@@ -104,11 +104,12 @@ def _draw(report: plots.Report, table: pd.DataFrame) -> None:
             for _, row in first[first["target"] == target].iterrows()
         ]
         best = rows.loc[rows["score"].idxmax()]
-        text = f"{target} first becomes readable {'; '.join(found)}."
+        text = f"{target} first becomes readable in the residual stream {'; '.join(found)}."
         if not found:
             text = (
-                f"{target} is nowhere more than {MARGIN} above both the control and the untrained "
-                f"copy. Its best {metric} is {best['score']:.2f}, untrained {best['untrained']:.2f}."
+                f"For {target}, no interval in the residual stream is {MARGIN} above both the control "
+                f"and the untrained copy. Its best {metric} there is {figure_of(best, 'score'):.2f}, "
+                f"untrained {best['untrained']:.2f}."
             )
         if place < 2:
             report.findings.append(text)

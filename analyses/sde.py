@@ -16,6 +16,7 @@ from cfinterp.commands import working
 from cfinterp.errors import require
 from cfinterp.hooks.decay import attention_decay
 from cfinterp.models.running import read
+from cfinterp.stats import Estimate
 from cfinterp.tasks import LotkaVolterra, Relation
 from cfinterp.tasks.scoring import mean_over_reads, read_errors
 
@@ -68,18 +69,9 @@ def _errors(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> No
                 figures = {
                     name: mean_over_reads(each, batch, seed) for name, each in errors.items()
                 }
-                gains = [
-                    mean_over_reads(errors[k] - errors["model"], batch, seed)
-                    for k in ("repeat_last", "factual_increment")
-                ]
-                verdict = "does not beat repeating the last value"
-                if gains[0].low > 0:
-                    verdict = "copies the noise" + (
-                        " and has learned some of the drift"
-                        if gains[1].low > 0
-                        else ", but shows no grasp of the drift"
-                    )
-                report.results[mode] = {"n": n, **figures, "gain_over_factual_increment": gains[1]}
+                gain = mean_over_reads(errors["factual_increment"] - errors["model"], batch, seed)
+                verdict = _verdict(figures, gain)
+                report.results[mode] = {"n": n, **figures, "gain_over_factual_increment": gain}
                 report.findings.append(
                     f"{'In free rollout' if mode == 'rollout' else 'Teacher-forced'} at N = {n}, the model "
                     f"{verdict}: its error is {figures['model']}, against "
@@ -106,6 +98,16 @@ def _errors(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> No
         ),
     )
     report.show(table[table["n"] == task.typical_n].iloc[:, :6], printed=True)
+
+
+def _verdict(errors: dict[str, Estimate], gain: Estimate) -> str:
+    """The drift alone beats repeating by a little, so only a large gain shows copying."""
+    model, blind, exact = (errors[k] for k in ("model", "repeat_last", "factual_increment"))
+    if gain.low > 0 and model.high < blind.value / 2:
+        return "copies the noise and has learned some of the drift"
+    if model.high < min((blind.value + exact.value) / 2, blind.value):
+        return "gets over half of what copying the noise is worth, but does not beat it"
+    return "shows no clear sign of copying the noise"
 
 
 def _examples(report: plots.Report, run: cfinterp.Run, seed: int) -> None:

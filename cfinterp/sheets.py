@@ -26,6 +26,7 @@ class Sheet:
         declared = re.match(r"sep=(.)\n", self._text)
         self._skip = int(bool(declared))
         self._marks: dict[str, int] = {}
+        self._commas_are_decimal = False
         self.separator, self.width = separators[0], 1
         for separator in declared[1] if declared else separators:
             sample = itertools.islice(self._split(separator), 40)
@@ -44,9 +45,21 @@ class Sheet:
         return itertools.dropwhile(is_title, self._split(self.separator))
 
     def _split(self, separator: str) -> Iterator[Row]:
-        reader = csv.reader(io.StringIO(self._text), delimiter=separator, skipinitialspace=True)
+        # Between tabs a lone quotation mark is a word or a tag, and opens nothing.
+        tabs = separator == "\t"
+        reader = csv.reader(
+            io.StringIO(self._text),
+            delimiter=separator,
+            skipinitialspace=True,
+            quoting=csv.QUOTE_NONE if tabs else csv.QUOTE_MINIMAL,
+        )
         try:
             for cells in itertools.islice(reader, self._skip, None):
+                if tabs:
+                    cells = [
+                        c[1:-1].replace('""', '"') if c[:1] == c[1:][-1:] == '"' else c
+                        for c in cells
+                    ]
                 if any(stripped := [cell.strip() for cell in cells]):
                     yield reader.line_num, stripped
         except csv.Error as error:
@@ -63,15 +76,29 @@ class Sheet:
             raise InputError(
                 f"{self.path}, line {line}: {cell[:40]!r} is not a number. Correct it."
             )
+        self.note_marks(cell, line)
+        if "," in cell and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell):
+            self._commas_are_decimal = True
+        return value
+
+    def check_commas(self) -> None:
+        """Once all numbers are read, refuse commas that might all be thousands separators."""
+        require(
+            "," not in self._marks or self._commas_are_decimal or self.separator == ";",
+            f"{self.path}, line {self._marks.get(',')}: the comma may mark decimals or thousands. "
+            "Use a decimal point and no thousands separator.",
+        )
+
+    def note_marks(self, text: str, line: int) -> None:
+        """Refuse a file whose numbers have both decimal marks."""
         for mark in ".,":
-            if mark in cell:
+            if mark in text:
                 self._marks.setdefault(mark, line)
         require(
             len(self._marks) < 2,
             f"{self.path} has numbers with a point (line {self._marks.get('.')}) and with a comma "
             f"(line {self._marks.get(',')}). Use one decimal mark and no thousands separator.",
         )
-        return value
 
 
 def parse_number(cell: str) -> float | None:

@@ -33,6 +33,7 @@ def as_groups(
     bases: Sequence[str] | None = None,
 ) -> Groups:
     """A table's numeric columns, or `benchmarks`, by `group`. Rows with a missing score are dropped."""
+    benchmarks, bases = ([] if names is None else list(names) for names in (benchmarks, bases))
     if isinstance(data, pd.DataFrame):
         require_choice("group column", group, data.columns)
         numeric = data.drop(columns=group).select_dtypes("number")
@@ -45,7 +46,7 @@ def as_groups(
             isinstance(data, Mapping), "Give a DataFrame, or a dict of [rows, dim] arrays by base."
         )
         tables = {str(name): _table(name, value) for name, value in data.items()}
-    for base in bases or ():
+    for base in bases:
         require_choice("base", base, tables)
     tables = {base: tables[base].rename(columns=str) for base in bases or tables}
     require(len(tables) >= 2, f"HCA compares bases, so it needs two or more, not {len(tables)}.")

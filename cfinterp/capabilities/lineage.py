@@ -16,6 +16,7 @@ TOLERANCE = 0.35
 def base_in(name: str) -> tuple[str, float] | None:
     """The base that a name spells, such as llama-3.1-8b, and its billions of parameters."""
     text = name.casefold().rpartition("/")[2]
+    text = re.sub(r"(llama|qwen)([-_]?\d)-(\d)(?=-)", r"\1\2.\3", text)  # llama-3-1-8b
     families, size = set(FAMILY.findall(text)), SIZE.search(text)
     if len(families) != 1 or size is None:
         return None
@@ -26,8 +27,12 @@ def base_in(name: str) -> tuple[str, float] | None:
         "phi",
     ):  # these reuse their sizes across versions
         return None
+    if not version and family == "gemma":
+        version = {"2b": "1", "7b": "1", "9b": "2", "27b": "2"}.get(size[0], "")
     version = "" if family == "mistral" else version.replace("_", ".")
     stem = family + version if family == "qwen" else "-".join(filter(None, (family, version)))
+    if family == "qwen" and (trade := re.search(r"qwen[\d.]+-(coder|math|vl)\b", text)):
+        stem += f"-{trade[1]}"  # pretrained further, so a base of its own
     return f"{stem}-{size[0]}", float(size[1]) / (1000 if size[2] == "m" else 1)
 
 

@@ -67,6 +67,7 @@ def stability(hierarchy: Hierarchy, resamples: int = 200, seed: int = 0) -> Stab
             weights.append(_in_fitted_order(hierarchy, again))
             shuffled.append(refit(np.split(random.permutation(pooled), cuts)).mic)
 
+    observed = refit(list(groups.scores.values())).mic  # by the same search as the shuffles
     low, high = np.quantile(weights, [0.025, 0.975], axis=0)[:, :, *np.tril_indices(factors, -1)]
     orders = [(" → ".join(order), n, n / resamples) for order, n in Counter(found).most_common()]
     places = Counter((place, name) for order in found for place, name in enumerate(order, start=1))
@@ -79,7 +80,7 @@ def stability(hierarchy: Hierarchy, resamples: int = 200, seed: int = 0) -> Stab
         survival=found.count(hierarchy.factors) / resamples,
         gap=hierarchy.runner_up - hierarchy.mic,
         shuffled=np.array(shuffled),
-        p_value=(1 + sum(mic <= hierarchy.mic for mic in shuffled)) / (1 + resamples),
+        p_value=(1 + sum(mic <= observed for mic in shuffled)) / (1 + resamples),
         edges=hierarchy.edges.assign(low=low.ravel(), high=high.ravel()),
         method=again.method,
     )

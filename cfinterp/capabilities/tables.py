@@ -19,6 +19,11 @@ LEADERBOARD = ("IFEval", "BBH", "MATH Lvl 5", "GPQA", "MUSR", "MMLU-PRO")
 GROUPS = ("Identified base model", "base", "group", "family")
 NAMES = ("fullname", "model", "model name", "name")
 SUMMARIES = ("total", "sum", "mean", "average")
+METADATA = re.compile(
+    r"\b(id|idx|index|rank|avg|average|mean|total|year|date|size|param\w*|tokens|likes|downloads|unnamed)\b",
+    re.I,
+)
+"""Columns of numbers that are no benchmark unless they are asked for."""
 PARENT, BILLIONS, TOKENS = "Base Model", "#Params (B)", "Pretraining tokens (T)"
 
 
@@ -58,9 +63,8 @@ def read_table(
     cells.table = cells.table[~cells.table.iloc[:, 0].str.casefold().isin(SUMMARIES)]
     names, parents = cells.text(*NAMES), cells.text(PARENT)
     grouping = cells.need(group) if group else cells.find(*GROUPS)
-    if (
-        grouping is None and cells.find("fullname") is None
-    ):  # elsewhere this column names the base itself
+    # On the leaderboard this column is the declared parent; elsewhere it names the base itself.
+    if grouping is None and cells.find("fullname") is None:
         grouping = cells.find(PARENT)
     if grouping is not None:
         bases = cells.text(grouping)
@@ -78,24 +82,25 @@ def read_table(
     elif all(map(cells.find, LEADERBOARD)):
         chosen = list(LEADERBOARD)
     else:
-        skipped = {
-            grouping,
-            cells.find(*NAMES),
-            *map(cells.find, (BILLIONS, TOKENS, "id", "index", "rank", "average", "unnamed: 0")),
-        }
+        skipped = {grouping, cells.find(*NAMES)}
         chosen = [
-            name for name in cells.table if name not in skipped and cells.mostly_numbers(name)
+            name
+            for name in cells.table
+            if name not in skipped and not METADATA.search(name) and cells.mostly_numbers(name)
         ]
     require(chosen, f"{path} has no columns of scores. Check its header and separator: {cells}.")
     usual = {_key(name): name for name in LEADERBOARD}
     scores = pd.DataFrame({usual.get(_key(name), name): cells.numbers(name) for name in chosen})
-    require("base" not in scores, "A benchmark cannot be called base. Rename that column.")
+    for name in ("base", "factor", "compute", "tuned"):
+        require(name not in scores, f"A benchmark cannot be called {name}. Rename that column.")
     whole = pd.Series(np.isfinite(scores).all(axis=1))
 
     kind, size = cells.text("Type").map(_key), cells.numbers(BILLIONS) * cells.numbers(TOKENS)
     official = cells.text("Official Providers").str.casefold().isin(("true", "yes", "1"))
-    tuned = kind.str.startswith("finetuned")
+    tuned = kind.str.contains("finetunedon")
     scaling = scores.assign(compute=np.log10(6 * size.where(size > 0)), tuned=tuned)
+    if cells.sheet is not None:
+        cells.sheet.check_commas()
     labelled = scores.assign(base=bases)[["base", *scores]].set_index(
         names.where(names != "", names.index.astype(str)).rename("model")
     )
@@ -105,12 +110,14 @@ def read_table(
         rows=len(scores),
         incomplete=int((~whole).sum()),
         inferred=grouping is None,
-        scaling=scaling[whole & official & (tuned | (kind == "pretrained")) & (size > 0)],
+        scaling=scaling[
+            whole & official & (tuned | kind.str.fullmatch(r"\W*pretrained")) & (size > 0)
+        ],
     )
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+    return re.sub(r"[\s_-]", "", name.casefold())
 
 
 class _Cells:
@@ -151,10 +158,11 @@ class _Cells:
         return ", ".join(self.table.columns[:40])
 
     def find(self, *names: str) -> str | None:
-        loose = {_key(column): column for column in reversed(self.table.columns)}
-        return next(
-            (n if n in self.table else loose[_key(n)] for n in names if _key(n) in loose), None
-        )
+        for name, spell in itertools.product(names, (str, str.casefold, _key)):
+            found = [column for column in self.table if spell(column) == spell(name)]
+            if len(found) == 1:
+                return str(found[0])
+        return None
 
     def need(self, name: str) -> str:
         column = self.find(name)
@@ -174,6 +182,11 @@ class _Cells:
 
     def numbers(self, name: str) -> "pd.Series[float]":
         cells = self.text(name)
+        percent, fraction = cells.str.endswith("%"), cells.str.match(r"0?[.,]\d*[1-9]\d*$")
+        require(
+            not (percent.any() and fraction.any()),
+            f"{self.path}: {name} has both percentages and fractions. Use one scale.",
+        )
         if self.sheet is not None:
             return pd.Series(
                 [self.sheet.number(c, n) for n, c in zip(cells.index, cells, strict=True)],

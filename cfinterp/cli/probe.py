@@ -106,19 +106,28 @@ def _task(report: plots.Report, task: str, table: pd.DataFrame) -> None:
     report.results["summary"] += summary
     report.show(pd.DataFrame(summary), printed=True)
     for probe, rows in pd.DataFrame(summary).groupby("probe", sort=False):
-        best, *others = (
-            row for _, row in rows.sort_values("hypervolume", ascending=False).iterrows()
+        own = table[(table["probe"] == probe) & (table["metric"] == "accuracy")]
+        spans = own.groupby("model")["complexity"].min().max() <= own["complexity"].max() / 4
+        report.findings.append(f"{task}, {probe} probes: {_leader(rows, spans)}")
+
+
+def _leader(rows: pd.DataFrame, spans: bool) -> str:
+    """Unless the grid `spans` down to simple probes, a hypervolume only rewards small weights."""
+    ranked = rows.sort_values("hypervolume" if spans else "median accuracy", ascending=False)
+    best, others = ranked.iloc[0], ranked.iloc[1:]
+    medians = " and ".join(
+        f"{name} {best[name]:.2f}" for name in ("median accuracy", "median selectivity")
+    )
+    if not spans:
+        verb = "leads, with" if len(others) else "has"
+        return (
+            f"{best['representation']} {verb} {medians}. "
+            "The grid has too few simple probes to compare hypervolumes."
         )
-        clear = all(best["low"] > other["high"] for other in others)
-        lead = (
-            ""
-            if not others
-            else ", clear of the rest"
-            if clear
-            else ", within the others' intervals"
-        )
-        report.findings.append(
-            f"{task}, {probe} probes: {best['representation']} has {'the largest' if others else 'a'} "
-            f"hypervolume, {best['hypervolume']:.2f}{lead}. Its median accuracy is "
-            f"{best['median accuracy']:.2f} and its median selectivity {best['median selectivity']:.2f}."
-        )
+    place = "the largest, " + (
+        "clear of the rest"
+        if (best["low"] > others["high"]).all()
+        else "within the others' intervals"
+    )
+    area = f"hypervolume {best['hypervolume']:.2f}" + (f" ({place})" if len(others) else "")
+    return f"{best['representation']} has {area}, {medians}."

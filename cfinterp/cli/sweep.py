@@ -70,4 +70,4 @@ def _value(text: str) -> Any:
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
-        return text
+        return float(text) if re.fullmatch(r"-?\.\d+(e-?\d+)?", text) else text

@@ -1,5 +1,6 @@
 """Two sets of prompts, row for row, and how far edits move the first's output to the second's."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from cfinterp.hooks.sites import Positions, resolve_positions
 from cfinterp.models import Model
 from cfinterp.models.lens import Lens
 from cfinterp.models.running import Prompts, as_batch, read_chunk
-from cfinterp.stats import ratio_interval
+from cfinterp.stats import mean_interval, ratio_interval
 from cfinterp.tasks.batch import Batch
 from cfinterp.tasks.scoring import sum_over_reads
 
@@ -58,6 +59,13 @@ class Moves:
             "The metric is the same on both sets of prompts, so there is no effect to find. Give "
             "prompts or a metric on which the model's outputs differ.",
         )
+        _, low, high = mean_interval(gap, seed)
+        if low < 0 < high:
+            warnings.warn(
+                "The metric does not clearly differ between the two sets of prompts, so the effects, "
+                "which are shares of that gap, mean little.",
+                stacklevel=2,
+            )
         return ratio_interval(self.values - self.base[:, None], gap, seed)
 
 
@@ -90,11 +98,17 @@ def twins(
     max_bytes: int | None = None,
 ) -> Iterator[Twin]:
     """The chunks of two aligned batches."""
+    first, second = base.targets, source.targets
+    classes = first is not None and second is not None and not first.is_floating_point()
+    rival_classes = classes and not torch.equal(first, second)  # type: ignore[arg-type]
     for replay in replays(model, base, max_bytes):
         chunk = replay.chunk
         other = source.beside(chunk)
         outputs = read_chunk(model, other)
-        measure = checked(metric or _towards(replay.outputs, outputs, chunk, other))
+        default = (
+            _logit_difference(other) if rival_classes else _towards(replay.outputs, outputs, chunk)
+        )
+        measure = checked(metric or default)
         ends = torch.stack([measure(each, chunk) for each in (replay.outputs, outputs)], 1)
         yield Twin(replay, other, measure, ends)
 
@@ -106,15 +120,21 @@ def moves(parts: Iterator[Twin] | Sequence[Twin], cells: Cells) -> Moves:
     return Moves(values, *ends.T)
 
 
+def _logit_difference(source: Batch) -> Metric:
+    """The source's target against the base's."""
+
+    def measure(outputs: Float[Tensor, "batch ..."], base: Batch) -> Float[Tensor, " batch"]:
+        assert base.targets is not None and source.targets is not None
+        both = outputs.gather(-1, torch.stack([base.targets, source.targets], -1))
+        return sum_over_reads(both.diff()[..., 0], base)
+
+    return measure
+
+
 def _towards(
-    start: Float[Tensor, "batch ..."], end: Float[Tensor, "batch ..."], base: Batch, source: Batch
+    start: Float[Tensor, "batch ..."], end: Float[Tensor, "batch ..."], base: Batch
 ) -> Metric:
-    """The logit difference of the two targets, if they differ; else the output along start → end."""
-    first, second = base.targets, source.targets
-    if first is not None and second is not None and not first.is_floating_point():
-        both = torch.stack([first, second], -1)
-        if not torch.equal(first, second):
-            return lambda out, chunk: sum_over_reads(out.gather(-1, both).diff()[..., 0], chunk)
+    """The output along the way from `start` to `end`."""
     way = end - start
     if not base.inputs.is_floating_point():  # logits mean the same whatever is added to them all
         way = way - way.mean(-1, keepdim=True)

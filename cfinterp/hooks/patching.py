@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Int
@@ -88,16 +89,16 @@ def _places(
         return {"all": None}
     if positions is None:
         positions = range(batch.length)
+    if isinstance(positions, np.ndarray):
+        positions = positions.tolist()
     listed: list[Any] = (
         list(positions) if isinstance(positions, list | tuple | range) else [positions]
     )
     require(listed, "positions is empty; give at least one, or None for all.")
-    places: dict[Any, Any] = {
-        "chosen" if isinstance(each, Tensor) else each: resolve_positions(batch, each).reshape(
-            len(batch), -1
-        )
-        for each in listed
-    }
+    places: dict[Any, Any] = {}
+    for index, each in enumerate(listed):
+        name = each if isinstance(each, int | str) else f"chosen {index}"
+        places[name] = resolve_positions(batch, each).reshape(len(batch), -1)
     return places if apart or len(places) == 1 else {"chosen": torch.cat(list(places.values()), 1)}
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from cfinterp.errors import InputError, require
 from cfinterp.hooks.edits import position_mask
 from cfinterp.hooks.sites import (
-    HEAD_SITES,
     Positions,
     check_editable,
     check_heads,
@@ -120,9 +119,13 @@ def _changing(
     if layer is None:
         raise InputError("Say where to act: pass layer=, and site= unless it is resid_post.")
     check_editable(lens, site)
+    require(
+        site not in ("q", "k", "v"),
+        f"Steer or erase at z, not {site}: some models share or ignore it.",
+    )
     check_layers(lens, [layer])
     require(
-        (head is not None) == (site in HEAD_SITES),
+        (head is not None) == (site == "z"),
         f"{site} needs head=." if head is None else f"{site} has no heads; leave out head=.",
     )
     check_heads(lens, [] if head is None else [(layer, head)])

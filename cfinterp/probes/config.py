@@ -99,6 +99,10 @@ def read_plan(file: Path, parameter_files: Sequence[Path] = (), seed: int = 0) -
         model.expect("probing_model_name", *schedule, "number_of_models", "params")
         params = model.find("params") or spaces.get(cls.name) or Field(DEFAULTS.get(cls, []), file)
         settings += draw_settings(cls, params, count, schedule | {"lr": 0.001}, seed)
+        if len(set(settings[-count:])) == 1 < count:
+            warnings.warn(
+                str(model.error("no params vary, so one probe is trained.")), stacklevel=2
+            )
         used += [params.file] * (params.file != file)
 
     representations: dict[tuple[str, str], Representation] = {}

@@ -15,7 +15,9 @@ from cfinterp.sheets import MISSING, Sheet, parse_number
 
 MAX_TEXT_BYTES, MAX_ARRAY_BYTES = 2**29, 2**32
 ARRAYS = (".npy", ".safetensors")
-LABEL_NAMES = ("label", "labels", "class", "target", "tag")
+LABEL_NAMES = ("label", "labels")
+OTHER_LABEL_NAMES = ("class", "target", "tag", "y")
+INDEX_NAMES = ("", "unnamed: 0", "index", "idx", "id", "row")
 
 
 def read_representation(
@@ -40,7 +42,11 @@ def read_labels(path: Path, rows: int, partner: Path) -> np.ndarray:
         for line, cells in Sheet(path, MAX_TEXT_BYTES, "\t;,"):
             require(not any(cells[1:]), f"{path}, line {line}: give one label a line.")
             labels.append((line, cells[0]))
-        if len(labels) == rows + 1 and parse_number(labels[0][1]) is None:
+        if (
+            len(labels) == rows + 1
+            and parse_number(first := labels[0][1]) is None
+            and sum(text == first for _, text in labels) == 1
+        ):
             labels = labels[1:]  # a header
     require(
         len(labels) == rows,
@@ -52,10 +58,13 @@ def read_labels(path: Path, rows: int, partner: Path) -> np.ndarray:
 def _classes(labels: list[tuple[int, Any]], path: Path) -> np.ndarray:
     """Numbered as they first appear, so that renaming the classes changes no result."""
     values = []
+    numeric = sum(parse_number(str(label)) is not None for _, label in labels) > len(labels) / 2
+    missing = MISSING if numeric else ("", "nan", "#n/a")  # among names, "none" may be a class
     for line, label in labels:
         number = parse_number(str(label))
+        require("\n" not in str(label), f"{path}, line {line}: a label has an unclosed quote.")
         require(
-            str(label).casefold() not in ("", "nan") and (number is None or number.is_integer()),
+            str(label).casefold() not in missing and (number is None or number.is_integer()),
             f"{path}, line {line}: the label is {label!r}. The last column must hold a whole number "
             "or a name, unless label_location gives the labels.",
         )
@@ -74,16 +83,9 @@ def _from_text(path: Path, labelled: bool) -> tuple[np.ndarray, list[tuple[int, 
     require(
         width > labelled, f"{path} needs columns of numbers, then a label. Check its separator."
     )
-    columns, label_at = list(range(width)), width - 1
-    start = int(names[0] in ("", "unnamed: 0", "index", "id"))
-    leading = names[start : width - labelled]
-    counting = len(leading) > 2 and leading == [str(i) for i in range(len(leading))]
-    if counting or all(parse_number(name) is None for name in leading):  # a header
-        columns = columns[start:]
-        label_at = next((i for i, name in enumerate(names) if name in LABEL_NAMES), label_at)
-    else:
+    has_header, columns, label_at = _layout(names[:width], labelled, path)
+    if not has_header:
         rows = itertools.chain([first], rows)
-    columns = [i for i in columns if not labelled or i != label_at]
     vectors, labels = [], []
     for line, cells in rows:
         require(
@@ -93,9 +95,7 @@ def _from_text(path: Path, labelled: bool) -> tuple[np.ndarray, list[tuple[int, 
         chosen = [cells[i] for i in columns]
         try:
             vector = np.array(chosen, dtype=np.float64)
-            sheet.number(
-                next((cell for cell in chosen if "." in cell), "0"), line
-            )  # notes the mark
+            sheet.note_marks("".join(chosen), line)
         except ValueError:
             vector = np.array([sheet.number(cell, line) for cell in chosen])
         if not (finite := np.abs(vector) < 3e38).all():
@@ -107,7 +107,35 @@ def _from_text(path: Path, labelled: bool) -> tuple[np.ndarray, list[tuple[int, 
         vectors.append(vector.astype(np.float32))
         labels.append((line, cells[label_at]))
     require(vectors and columns, f"{path} has a header but no rows of numbers.")
-    return np.stack(vectors), labels
+    sheet.check_commas()
+    features = np.stack(vectors)
+    require(
+        len(features) < 8 or features[0, 0] > 1 or (np.diff(features[:, 0]) != 1).any(),
+        f"The first column of {path} counts the rows, which can leak the label. Remove it, or head "
+        "it index.",
+    )
+    return features, labels
+
+
+def _layout(names: list[str], labelled: bool, path: Path) -> tuple[bool, list[int], int]:
+    """From a file's first row: whether it is a header, the columns of features, and the label's."""
+    start, last = int(names[0] in INDEX_NAMES), len(names) - 1
+    leading = names[start : len(names) - labelled]
+    worded = all(parse_number(name) is None and name not in MISSING for name in leading)
+    counting = any(leading == [str(i + k) for i in range(len(leading))] for k in (0, 1))
+    titled = names[last] in (*LABEL_NAMES, *OTHER_LABEL_NAMES)
+    if not (worded or (counting and (titled or (len(leading) > 2 and leading[0] == "0")))):
+        return False, list(range(len(names) - labelled)), last
+    named = [i for i, name in enumerate(names) if name in LABEL_NAMES]
+    others = [i for i, name in enumerate(names) if name in OTHER_LABEL_NAMES]
+    require(
+        len(named) + len(others) <= 1,
+        f"{path} has several columns that may be the label: "
+        f"{', '.join(names[i] for i in (*named, *others))}. Keep one, or rename the features.",
+    )
+    [label_at] = named or others or [last]
+    dropped = label_at if labelled or named or others else None
+    return True, [i for i in range(start, len(names)) if i != dropped], label_at
 
 
 def _from_arrays(path: Path, labelled: bool) -> tuple[np.ndarray, list[tuple[int, Any]]]:

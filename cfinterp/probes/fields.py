@@ -67,7 +67,9 @@ class Field:
         """As `find`, for a member that is required."""
         found = self.find(*spellings)
         if found is None:
-            present = ", ".join([k for k, v in self.value.items() if v is not None][:8]) or "nothing"
+            present = (
+                ", ".join([k for k, v in self.value.items() if v is not None][:8]) or "nothing"
+            )
             raise self.error(f"add the field {' or '.join(spellings)}. It has: {present}.")
         return found
 

@@ -45,7 +45,6 @@ def sweep(
     The table, also written as sweep.csv, has run, status, the fields that vary, seed, the last
     row of the training log, message and path.
     """
-    require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}.")
     require(runs_per_gpu >= 1, f"runs_per_gpu must be at least 1, not {runs_per_gpu}.")
     require(ray is None or workers is None, "Ray sizes its own workers; leave out workers.")
     root = Path(out).expanduser().absolute()
@@ -81,7 +80,9 @@ def expand(
         require("seed" not in axes, "Give seeds once: in the grid or as seeds, not both.")
         require(isinstance(seeds, Iterable), f"Give seeds as a list, like [0, 1], not {seeds!r}.")
         axes["seed"] = list(seeds)
+    bare = [name.rpartition(".")[2] for name in axes]
     for name, values in axes.items():
+        require(bare.count(name.rpartition(".")[2]) == 1, f"The grid names {name} twice. Keep one.")
         listed = isinstance(values, Sequence) and not isinstance(values, str) and len(values)
         require(listed, f"Give {name} a list of one value or more, not {values!r}.")
     count = len(sources) * math.prod(map(len, axes.values()))

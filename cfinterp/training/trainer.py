@@ -140,12 +140,12 @@ class Trainer:
 @contextlib.contextmanager
 def _tf32(allowed: bool) -> Iterator[None]:
     """Let CUDA round float32 products to TF32 inside the block."""
-    settings = torch.backends.cuda.matmul
-    before = settings.fp32_precision
+    if not allowed:
+        yield
+        return
+    before = torch.get_float32_matmul_precision()
     try:
-        if allowed:
-            settings.fp32_precision = "tf32"
+        torch.set_float32_matmul_precision("high")
         yield
     finally:
-        if allowed:
-            settings.fp32_precision = before
+        torch.set_float32_matmul_precision(before)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from cfinterp.devices import Device, resolve_device
-from cfinterp.errors import DivergenceError, InputError
+from cfinterp.errors import DivergenceError, InputError, require
 from cfinterp.tasks.registry import load_plugin, source_files
 from cfinterp.training.config import Config
 from cfinterp.training.distributed import Team
@@ -43,6 +43,7 @@ def attempt(config: Config | dict[str, Any], folder: Path, device: str) -> str |
 
 def slots(device: Device, workers: int | None, runs_per_gpu: int) -> list[str]:
     """The device of each run that trains at once."""
+    require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}.")
     target = resolve_device(device)
     names, count = [str(target)], torch.get_num_threads() if target.type == "cpu" else 1
     if target.type == "cuda":

@@ -25,6 +25,7 @@ def test_an_untrained_model_is_not_said_to_abduct(study, tmp_path):
     assert (
         "no evidence that the model abducts" in study("induction_heads", "--model", run.path).words
     )
+    assert "not the task" in study("circuit", "--model", run.path, "--prompts", 32).words
     assert "no clear rise" in study("emergence", "--run", run.path).words
 
 

@@ -67,6 +67,7 @@ def test_conllu_files(tmp_path):
     assert read_conllu(file) == [Sentence(("do", "n't", "go"), ("AUX", "PART", "VERB"))] * 2
     for text, message in (
         (CONLLU.replace("VERB", "_"), "line 6.*no UPOS"),
+        (CONLLU + CONLLU, "line 9: expected word 4"),
         ("Plain text.", "line 1 is not CoNLL-U"),
     ):
         file.write_text(text)

@@ -35,6 +35,7 @@ def test_spellings_read_like_the_clean_file(tmp_path, spelling):
         (CLEAN.replace("30.0", "30,0"), "line 3: 5 cells under 4 headings"),
         (CLEAN.replace("BBH", "IFEval"), "two columns called IFEval"),
         (CLEAN.replace("model,Base", "x,y"), "--group"),
+        (CLEAN.replace("10.5", "10%").replace("30.0", "0.3"), "percentages and fractions"),
     ],
 )
 def test_bad_tables(tmp_path, text, message):
@@ -48,7 +49,8 @@ def test_bases_from_names_and_lineage():
         ("meta/Meta-Llama-3.1-8B", "", 8.0, "llama-3.1-8b"),
         ("lab/helper", "meta/Meta-Llama-3.1-8B", 8.0, "llama-3.1-8b"),
         ("lab/helper-llama3-8b-v2", "lab/helper (Merge)", 8.0, "llama-3.1-8b"),
-        ("lab/Qwen2.5-Coder-7B", "lab/Qwen2.5-Coder-7B", 7.6, "qwen2.5-7b"),
+        ("lab/Qwen2.5-Coder-7B", "lab/Qwen2.5-Coder-7B", 7.6, "qwen2.5-coder-7b"),
+        ("lab/Llama-3-1-8B", "", 8.0, "llama-3.1-8b"),
         ("lab/mistral-7b-v0.2", "", float("nan"), "mistral-7b"),
         ("lab/doubled-llama-3-8b", "", 14.0, None),
         ("lab/llama-7b", "", 7.0, None),
@@ -56,3 +58,11 @@ def test_bases_from_names_and_lineage():
     ]
     names, parents, sizes, expected = zip(*rows, strict=True)
     assert infer_bases(names, parents, sizes) == list(expected)
+
+
+def test_similar_names_and_metadata(tmp_path):
+    (tmp_path / "t.csv").write_text("base,Year,HumanEval,HumanEval+\na,2024,1,2\n")
+    assert capabilities.read_table(tmp_path / "t.csv").benchmarks == ["HumanEval", "HumanEval+"]
+    assert capabilities.read_table(tmp_path / "t.csv", None, ["humaneval+"]).benchmarks == [
+        "HumanEval+"
+    ]

@@ -118,3 +118,24 @@ def test_bad_patches(regression, repeat, tokens):
     ):
         with pytest.raises(InputError, match=message):
             call()
+
+
+def test_the_default_metric_does_not_depend_on_the_chunks(repeat):
+    model, task = repeat
+    _, base, source, _ = task.pairs(4)
+    source = source.replace(targets=torch.cat([source.targets[:3], base.targets[3:]]))
+    whole, single = (
+        hooks.patch(model, base, source, max_bytes=size)["value"] for size in (None, 1)
+    )
+    assert whole.tolist() == pytest.approx(single.tolist(), abs=1e-4)
+
+
+def test_every_tensor_in_a_list_of_positions_counts(regression):
+    model, task = regression
+    _, base, source, _ = task.pairs(4)
+    names = ["index", "query"]
+    named, given = (
+        hooks.patch(model, base, source, site="resid_post", by="layer", positions=each)["effect"]
+        for each in (names, [base.positions[name] for name in names])
+    )
+    assert named.tolist() == given.tolist()

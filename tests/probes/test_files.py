@@ -20,6 +20,8 @@ SPELLINGS = {
     "semicolons and decimal commas": CLEAN.replace("\t", ";").replace(".", ","),
     "spaces": CLEAN.replace("\t", "  "),
     "text labels": CLEAN.replace("\t7", "\tproper noun").replace("\t2\n", "\tadverb\n"),
+    "a quotation mark as a label": CLEAN.replace("\t7", '\t"').replace("\t2\n", "\tNN\n"),
+    "header from one": "1\t2\t3\tlabel\n" + CLEAN,
     "float labels": CLEAN.replace("\n", ".0\n"),
     "pandas index": ",0,1,2,label\n0,0.5,-1.25,3,7\n1,1.5,2,-0.125,2\n2,4,0,1e-3,7\n",
     "label first": "label,a,b,c\n7,0.5,-1.25,3\n2,1.5,2,-0.125\n7,4,0,1e-3\n",
@@ -40,7 +42,13 @@ def test_arrays_and_label_files(tmp_path):
         {"vectors": X, "labels": np.array([7, 2, 7])}, tmp_path / "x.safetensors"
     )
     (tmp_path / "labels.txt").write_text("tag\nproper noun\nverb\nproper noun\n")
-    for names in (["joined.npy"], ["x.safetensors"], ["bare.npy", "labels.txt"]):
+    (tmp_path / "x.tsv").write_text(SPELLINGS["header"])
+    for names in (
+        ["x.tsv", "labels.txt"],
+        ["joined.npy"],
+        ["x.safetensors"],
+        ["bare.npy", "labels.txt"],
+    ):
         features, labels = read_representation(*(tmp_path / name for name in names))
         assert np.array_equal(features, X) and labels.tolist() == [0, 1, 0]
     with pytest.raises(InputError, match=r"labels\.txt has 4 labels and x has 9 rows"):
@@ -61,6 +69,10 @@ def test_arrays_and_label_files(tmp_path):
         (CLEAN.replace("\t2\n", "\t0.3\n"), "line 2: the label"),
         (CLEAN.replace("\t2\n", "\t7\n"), "fewer than two classes"),
         ("\n\n", "no rows"),
+        (CLEAN.replace("\t2\n", "\tNA\n"), "line 2: the label"),
+        ("target\tb\tc\tlabel\n" + CLEAN, "several columns"),
+        ("1,234\t5\t0\n987\t6\t1\n", "decimals or thousands"),
+        ("".join(f"{i}\t0.5\t{i // 5}\n" for i in range(10)), "counts the rows"),
         (CLEAN * 100, "the limit is"),
     ],
 )
