@@ -1,6 +1,6 @@
 """Interchange scores: patching held against what the task's causal model says should happen."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import pandas as pd
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from cfinterp.errors import InputError, require
 from cfinterp.hooks.contrast import aligned, moves, twins
 from cfinterp.hooks.patching import Grid
-from cfinterp.hooks.sites import Positions
+from cfinterp.hooks.sites import Places
 from cfinterp.models import Model
 from cfinterp.models.lens import Lens
 from cfinterp.stats import ratio_interval
@@ -24,7 +24,7 @@ def interchange(
     site: str = "resid_post",
     *,
     by: str | Iterable[str] | None = None,
-    positions: Positions | Sequence[str] = None,
+    positions: Places = None,
     layers: Iterable[int] | None = None,
     max_bytes: int | None = None,
     seed: int = 0,

@@ -1,7 +1,7 @@
 """Activation patching: put one set of prompts' activations into another's run, a cell at a time."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from cfinterp.hooks.edits import Edit
 from cfinterp.hooks.replay import Metric
 from cfinterp.hooks.sites import (
     HEAD_SITES,
+    Places,
     Positions,
     check_editable,
     check_layers,
@@ -36,7 +37,7 @@ class Grid:
         batch: Batch,
         site: str,
         by: str | Iterable[str] | None,
-        positions: Positions | Sequence[str],
+        positions: Places,
         layers: Iterable[int] | None,
     ) -> None:
         check_editable(lens_of(model), site)
@@ -83,7 +84,7 @@ class Grid:
 
 
 def _places(
-    batch: Batch, positions: Positions | Sequence[str], apart: bool
+    batch: Batch, positions: Places, apart: bool
 ) -> dict[Any, Int[Tensor, "batch ..."] | None]:
     if positions is None and not apart:
         return {"all": None}
@@ -138,7 +139,7 @@ def patch(
     *,
     site: str = "z",
     by: str | Iterable[str] | None = None,
-    positions: Positions | Sequence[str] = None,
+    positions: Places = None,
     layers: Iterable[int] | None = None,
     direction: str = "denoise",
     read_at: Positions = None,

@@ -35,6 +35,8 @@ READ_ONLY = ("pattern", "resid_mid", "mlp_pre")
 Head = tuple[int, int]
 Positions = str | int | Sequence[int] | Shaped[Tensor, "..."] | None
 """A batch's named position, indices shared by all prompts, a [batch, k] tensor, or None for all."""
+Places = Positions | Sequence[Positions]
+"""One choice of positions, or a list of them for a sweep to take in turn."""
 
 
 def sites_of(lens: Lens) -> list[str]:

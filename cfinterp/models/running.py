@@ -40,7 +40,10 @@ def device_of(model: Model | Lens) -> torch.device:
 
 def is_causal(model: Model | Lens) -> bool:
     """Whether a token sees only those before it."""
-    return getattr(lens_of(model).cfg, "attention_dir", "causal") == "causal"
+    lens = lens_of(model)
+    # Some encoders keep the default `attention_dir`, but none of them claims to generate.
+    generates = getattr(getattr(lens, "adapter", None), "supports_generation", True)
+    return generates and getattr(lens.cfg, "attention_dir", "causal") == "causal"
 
 
 def as_batch(

@@ -84,6 +84,7 @@ def test_the_sweep_equals_ablating_each_head_alone(
     mask = torch.ones_like(tokens)
     mask[0, 9:] = 0
     batch = as_batch(model, tokens, mask).replace(targets=tokens.roll(-1, 1))
+    model(tokens)  # a 3.x bridge attaches hooks of its own on its first pass
     before = attached_hooks(model)
     table = hooks.ablation_sweep(
         model, batch, mode="mean", reference=tokens.flip(1), max_bytes=max_bytes
