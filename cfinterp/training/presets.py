@@ -1,4 +1,4 @@
-"""Named configs. docs/training.md says what each costs and reaches."""
+"""Named configs. docs/training.md says what each is for."""
 
 from dataclasses import replace
 from pathlib import Path
