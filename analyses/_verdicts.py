@@ -44,6 +44,8 @@ def error_curves(
 def summarise(report: plots.Report, errors: pd.DataFrame, by: list[str]) -> None:
     """Show a row a variant, and say which variants abduct."""
     table = over_seeds(errors, by)
+    if len(by) == 1:
+        table = table.sort_values("parameters", key=pd.isna, kind="stable")  # references last
     shown = table[[*by, "parameters", "mse", "low", "high", "share", "slope"]]
     report.show(shown.dropna(axis=1, how="all"), printed=True)
     judged = table.dropna(subset="share")
@@ -54,12 +56,15 @@ def summarise(report: plots.Report, errors: pd.DataFrame, by: list[str]) -> None
             .agg(" ".join, axis=1)
         )
         abducts = (judged["share_low"] > 0) & (judged["slope_low"] > 0)
+        shares = label + judged["share"].map(" ({:z.2f})".format)
         report.findings.append(
-            f"At n = {int(errors['n'].max())}, these beat the best predictor that ignores the index, "
-            f"in every seed, so they abduct: "
-            f"{', '.join(label[abducts]) or 'none'}. These fall short in one seed or more: "
-            f"{', '.join(label[~abducts]) or 'none'}."
+            f"At n = {int(errors['n'].max())}, these beat the best predictor that ignores the index "
+            f"in every seed, with this abduction share: {', '.join(shares[abducts]) or 'none'}."
         )
+        if not abducts.all():
+            report.findings.append(
+                f"These fall short in one seed or more: {', '.join(label[~abducts])}."
+            )
 
 
 def lower(first: pd.DataFrame, second: pd.DataFrame, factor: float = 1.0) -> str:

@@ -56,12 +56,12 @@ def study(options: Options) -> plots.Report:
         )
         claim(
             report,
-            f"{prior} pools: diversity lowers the error on fresh uniform θ",
+            f"with {prior} pools, diversity lowers the error on fresh uniform θ",
             lower(most, fewest),
         )
         claim(
             report,
-            f"{prior} pools: an Ess near 10 is enough, within twice the largest pool's error",
+            f"with {prior} pools, an Ess near 10 is enough, within twice the largest pool's error",
             lower(rows_of(pools, pool=10), most, 2),
         )
     return report

@@ -42,10 +42,10 @@ def study(options: Options) -> plots.Report:
     for kind in KINDS:
         by_depth = [rows_of(errors, n=n, kind=kind, layers=depth) for depth in DEPTHS]
         deeper = (lower(rows, by_depth[0]) for rows in by_depth[1:])
-        claim(report, f"{kind}: one layer of eight heads is the worst", *deeper)
+        claim(report, f"among {kind} models, one layer of eight heads is the worst", *deeper)
         claim(
             report,
-            f"{kind}: error falls with each doubling of depth",
+            f"among {kind} models, error falls with each doubling of depth",
             *map(lower, by_depth[1:], by_depth),
         )
     return report

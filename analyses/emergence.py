@@ -54,7 +54,7 @@ def study(options: Options) -> plots.Report:
             }
         )
         report.findings.append(
-            f"{name} ({final['line']}) goes from {start['value']:.2f} to {final['value']:.2f}"
+            f"{name} ({final['line']}) goes from {start['value']:z.2f} to {final['value']:z.2f}"
             + (
                 f", and stays past halfway from step {step:,}."
                 if rose

@@ -45,7 +45,9 @@ def study(options: Options) -> plots.Report:
     for mechanism in MECHANISMS[:3]:
         full, bare = (rows_of(last, task=mechanism, variant=v) for v in ("full", "attention-only"))
         claim(
-            report, f"{mechanism}: the full model beats the attention-only one", lower(full, bare)
+            report,
+            f"with the {mechanism} mechanism, the full model beats the attention-only one",
+            lower(full, bare),
         )
     wide, narrow = (rows_of(linear, E=dim, variant="full") for dim in (20, 5))
     claim(report, "the error at E = 20 is within twice that at E = 5", lower(wide, narrow, 2))

@@ -97,7 +97,7 @@ def curves(
     """
     _check(table, [x, y, line, panel])
     figure, panels, rows = _panels(table, panel, columns)
-    names = list(table[line].unique()) if line else [y]
+    names = sorted(table[line].unique(), key=lambda name: name in references) if line else [y]
     colours, greys = itertools.cycle(COLOURS), itertools.cycle(GREYS)
     colour = {name: next(greys if name in references else colours) for name in names}
     listed = set()
@@ -135,8 +135,12 @@ def curves(
                 **shared,
             )
             listed.add(name)
-    figure.update_xaxes(title=plain(x), title_standoff=4, **_log_axis(log_x))
-    figure.update_yaxes(showgrid=True, **_log_axis(log_y))
+        if log_x:
+            figure.update_xaxes(_log_axis(part[x]), **cell)
+        if log_y:
+            figure.update_yaxes(_log_axis(part[y]), **cell)
+    figure.update_xaxes(title=plain(x), title_standoff=4)
+    figure.update_yaxes(showgrid=True)
     figure.update_yaxes(title=plain(y), col=1)
     return styled(figure, title, 110 + 290 * rows)
 
@@ -209,12 +213,16 @@ def _levels(column: pd.Series) -> list[Any]:
     return sorted(levels) if pd.api.types.is_numeric_dtype(column) else levels
 
 
-def _log_axis(log: bool) -> dict[str, Any]:
-    return (
-        {"type": "log", "minorloglabels": "complete", "exponentformat": "none", "nticks": 6}
-        if log
-        else {}
-    )
+def _log_axis(column: pd.Series) -> dict[str, Any]:
+    """Left to itself, plotly labels every digit of a short log axis, and the labels collide."""
+    axis = {"type": "log", "minorloglabels": "complete", "exponentformat": "none", "nticks": 6}
+    values = pd.to_numeric(column, errors="coerce").astype(float)
+    levels = np.unique(values[(values > 0) & (values < math.inf)])
+    if 1 < len(levels) <= 6 and (levels % 1 == 0).all():
+        return axis | {"tickvals": levels}
+    if len(levels) and 4 < levels[-1] / levels[0] < 300:
+        return axis | {"dtick": "D2"}  # 1, 2 and 5
+    return axis
 
 
 def _with_interval(value: float, low: float = math.nan, high: float = math.nan) -> str:
