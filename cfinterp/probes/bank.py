@@ -98,7 +98,7 @@ class FittedProbe:
                 features[site, layer] if head is None else features[site, layer][..., head, :]
             )
         centre = self._fitted.frame["centre"]
-        x = torch.as_tensor(features)
+        x = features if isinstance(features, Tensor) else torch.tensor(np.asarray(features, float))
         require(
             x.shape[-1:] == centre.shape[-1:] and x.isfinite().all(),
             f"This probe reads finite vectors of {centre.shape[-1]} numbers; got {list(x.shape)}.",

@@ -1,6 +1,7 @@
 """Representations and labels in files: delimited text, .npy and .safetensors."""
 
 import itertools
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +110,16 @@ def _from_text(path: Path, labelled: bool) -> tuple[np.ndarray, list[tuple[int, 
     require(vectors and columns, f"{path} has a header but no rows of numbers.")
     sheet.check_commas()
     features = np.stack(vectors)
+    if not labelled and label_at not in columns and names[label_at] in OTHER_LABEL_NAMES:
+        if any((parse_number(cell) or 0) % 1 > 0 for _, cell in labels):  # so they are no classes
+            values = [sheet.number(cell, line) for line, cell in labels]
+            features = np.insert(features, sum(i < label_at for i in columns), values, 1)
+        else:
+            warnings.warn(
+                f"{path}: the column {names[label_at]!r} is taken for labels and left out. If it "
+                "is a feature, rename it.",
+                stacklevel=2,
+            )
     require(
         len(features) < 8 or features[0, 0] > 1 or (np.diff(features[:, 0]) != 1).any(),
         f"The first column of {path} counts the rows, which can leak the label. Remove it, or head "

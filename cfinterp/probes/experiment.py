@@ -110,6 +110,10 @@ class Experiment:
                 f"channels, or at most as many classes ({labels.outputs}, not {given.outputs}).",
             )
             return [replace(labels, values=given.values, control="supplied")]
+        require(
+            control is None or isinstance(control, str),
+            f"Give your own control labels by target: control={{{labels.target!r}: labels}}.",
+        )
         require_choice("control", control, CONTROLS)
         if control is None:
             return []

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from cfinterp.probes.base import Params, Problem, row_losses
@@ -31,7 +31,7 @@ class Logistic(ConvexProbe):
     takes_real_values = False
 
     C: float | tuple[float, ...] = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0)
-    """The inverse penalty, or several, tried in rising order until validation loss turns up."""
+    """The inverse penalty, or several to choose among."""
 
     @classmethod
     def fit_all(cls, settings: Sequence[Any], problem: Problem) -> list[Params]:
@@ -40,19 +40,24 @@ class Logistic(ConvexProbe):
 
 
 def _along_path(solver: "_Solver", candidates: tuple[float, ...]) -> Params:
+    """Every candidate is tried: a signal of low variance may pay only after the loss has risen."""
     problem, theta = solver.problem, solver.start
     best, chosen = theta, torch.zeros_like(theta[..., 0, 0])
     least = torch.full_like(chosen, torch.inf)
+    unfinished = torch.zeros_like(chosen, dtype=torch.bool)
     for c in candidates:
-        theta = solver.minimise(theta, c)
+        theta, moving = solver.minimise(theta, c)
         losses = row_losses(_logits(theta, problem.x_val), problem.y_val)
         seen = solver.present[..., 0].gather(1, problem.y_val)
         loss = losses.where(seen, 0).sum(-1)[:, problem.leaders]
         better = loss < least
-        if not better.any():
-            break
         best, chosen = theta.where(better[..., None, None], best), chosen.masked_fill(better, c)
-        least = loss.minimum(least)
+        least, unfinished = loss.minimum(least), moving.where(better, unfinished)
+    if unfinished.any():
+        warnings.warn(
+            f"A logistic probe had not converged at C = {chosen[unfinished].min():g}. Try a lower C.",
+            stacklevel=2,
+        )
     return {"weight": best[..., :-1], "bias": best[..., -1:], "chosen": chosen}
 
 
@@ -86,7 +91,8 @@ class _Solver:
 
     def minimise(
         self, theta: Float[Tensor, "site labelling output wide"], c: float
-    ) -> Float[Tensor, "site labelling output wide"]:
+    ) -> tuple[Float[Tensor, "site labelling output wide"], Bool[Tensor, "site labelling"]]:
+        """The optimum, and which probes ran out of iterations before it."""
         x, dim = self.problem.x, self.problem.x.shape[2]
         # With two classes scikit-learn fits one vector, w1 - w0, which doubles the penalty.
         strength = (2 if self.problem.outputs == 2 else 1) / (c * self.rows)
@@ -120,7 +126,7 @@ class _Solver:
             slope = _dot(gradient, direction)
             active &= -slope > TOLERANCE
             if not active.any():
-                return theta
+                break
             shift, step = _logits(direction, x), active.float()
             for halvings in range(21):
                 trial = torch.addcmul(log_p, step, shift).log_softmax(2)
@@ -136,10 +142,7 @@ class _Solver:
                 trial,
                 reached,
             )
-        warnings.warn(
-            f"A logistic probe had not converged at C = {c:g}. Try a lower C.", stacklevel=2
-        )
-        return theta
+        return theta, active[..., 0, 0]
 
     def _newton_step(
         self,

@@ -143,6 +143,11 @@ def _hypervolumes(
     for grid in grids:
         bound = options.complexity_bound
         require(bound is None or bound > 0, f"complexity_bound must be positive, not {bound}.")
+        require(
+            bound or bounds or len(grid) > 1,
+            "A hypervolume is an area over probes of differing complexity, and there is one. Give "
+            "several, as in probe=[probes.Logistic(c) for c in (0.001, 0.1, 10)].",
+        )
         bound = bound or largest[grid[0][0].probe.name]
         score, low, high = area(grid, 0, tested, bound)
         yield _about(grid[0]) | {

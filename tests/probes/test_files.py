@@ -118,3 +118,12 @@ def test_parameter_files_are_used_and_import_nothing(config, tmp_path):
         InputError, match=r"mlp\.json, params\[0\]\.function_location.*No code is imported"
     ):
         read_plan(config, [file])
+
+
+def test_a_column_called_y_beside_a_label_file(tmp_path):
+    (labels := tmp_path / "labels.txt").write_text("7\n2\n7\n")
+    (file := tmp_path / "x.csv").write_text("x,y,z\n0.5,-1.25,3\n1.5,2,-0.125\n4,0,1e-3\n")
+    assert np.array_equal(read_representation(file, labels)[0], X)
+    file.write_text(SPELLINGS["title and header"])
+    with pytest.warns(UserWarning, match="'y' is taken for labels"):
+        assert np.array_equal(read_representation(file, labels)[0], X)

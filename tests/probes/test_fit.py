@@ -352,3 +352,27 @@ def test_bad_input(data):
 def test_a_bank_of_format_1_opens():
     bank = probes.load(Path(__file__).parents[1] / "fixtures" / "probes-1.safetensors")
     assert bank.get("sum").predict(torch.tensor([0.25, 0.5])) == pytest.approx([0.75], abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_signal_of_low_variance_is_found_beyond_a_rise_in_validation_loss(seed):
+    rng = np.random.default_rng(seed)
+    y, loud = rng.integers(2, size=ROWS), rng.normal(size=(ROWS, 20))
+    x = np.column_stack([loud, loud[:, 0] + 0.03 * y])
+    scaled = StandardScaler().fit(x[TRAIN]).transform(x)
+    theirs = linear_model.LogisticRegression(C=100, tol=1e-8, max_iter=5000)
+    expected = theirs.fit(scaled[TRAIN], y[TRAIN]).score(scaled[TEST], y[TEST])
+    assert expected > 0.9
+    assert probes.fit(x, {"y": y}, split=PART)["score"].item() == pytest.approx(expected, abs=0.02)
+
+
+def test_one_probe_has_no_hypervolume_and_controls_go_by_target(data):
+    with pytest.raises(InputError, match="differing complexity"):
+        probes.fit(data[0], {"c": data[3]}, metrics="hypervolume")
+    with pytest.raises(InputError, match="labels by target"):
+        probes.fit(data[0], {"c": data[3]}, control=data[3])
+
+
+def test_a_probe_reads_the_data_frame_that_it_was_fitted_on(data):
+    probe = probes.fit_bank(pd.DataFrame(data[0]), {"c": data[3]}).get("c")
+    assert np.array_equal(probe.predict(pd.DataFrame(data[0])), probe.predict(data[0]))
