@@ -162,6 +162,7 @@ def ablation_sweep(
         cells = [[Edit("z", layer, values["z", layer], [head])] for layer, head in chosen]
         ablated.append(replay.measure(cells, measure))
     scored = (prompts.total_weights > 0) | (metric is not None)  # an error needs something to read
+    require(scored.any(), "No prompt has a target to score. Give longer prompts, or a metric.")
     baseline, after = (torch.cat(part)[scored.to(part[0].device)] for part in (intact, ablated))
     effect, low, high = mean_interval(after - baseline[:, None], seed).numpy()
     table = pd.DataFrame(chosen, columns=["layer", "head"])

@@ -16,7 +16,7 @@ from cfinterp.hooks.sites import (
     resolve_positions,
 )
 from cfinterp.models import Model
-from cfinterp.models.lens import Lens, attached
+from cfinterp.models.lens import Lens, attached, hooks_on
 from cfinterp.models.running import Prompts, as_batch, chunks, forward, lens_of
 from cfinterp.tasks.batch import Batch, take
 
@@ -61,7 +61,10 @@ def stream(
     layers: Iterable[int] | None = None,
     attention_mask: Shaped[Tensor, "..."] | None = None,
 ) -> ActivationStream:
-    """What `collect` returns, a chunk of prompts at a time. No hook is attached between chunks."""
+    """What `collect` returns, a chunk of prompts at a time. No hook is attached between chunks.
+
+    The model runs as the stream is read, so read it inside the same `with` blocks as it was made.
+    """
     lens, prompts = lens_of(model), as_batch(model, batch, attention_mask)
     names = [sites] if isinstance(sites, str) else list(dict.fromkeys(sites))
     check_sites(lens, names)
@@ -69,8 +72,14 @@ def stream(
     require(keys, "Ask for at least one site and one layer.")
     label = positions if isinstance(positions, str) else "all" if positions is None else "chosen"
     marked = prompts.replace(latents={"kept": resolve_positions(prompts, positions)})
+    hooked = hooks_on(lens)
 
     def part(chunk: Batch) -> Activations:
+        require(
+            hooks_on(lens) == hooked,
+            "The model's hooks have changed since this stream was made, and it runs the model only "
+            "as it is read. Make and read it inside the same `with` block, or use hooks.collect.",
+        )
         at = chunk.latents["kept"]
 
         def keep(site: str, activation: Float[Tensor, "..."]) -> Float[Tensor, "..."]:

@@ -15,7 +15,7 @@ from cfinterp.hooks.replay import Metric, Replay, checked, replays
 from cfinterp.hooks.sites import Positions, resolve_positions
 from cfinterp.models import Model
 from cfinterp.models.lens import Lens
-from cfinterp.models.running import Prompts, as_batch, read_chunk
+from cfinterp.models.running import Prompts, as_batch, lens_of, read_chunk
 from cfinterp.stats import mean_interval, ratio_interval
 from cfinterp.tasks.batch import Batch
 from cfinterp.tasks.scoring import sum_over_reads
@@ -105,8 +105,10 @@ def twins(
         chunk = replay.chunk
         other = source.beside(chunk)
         outputs = read_chunk(model, other)
+        # Without targets, only a model that writes its own vocabulary is known to give logits.
+        logits = classes or (first is None and outputs.shape[-1] == lens_of(model).cfg.d_vocab)
         default = (
-            _logit_difference(other) if rival_classes else _towards(replay.outputs, outputs, chunk)
+            _logit_difference(other) if rival_classes else _towards(replay.outputs, outputs, logits)
         )
         measure = checked(metric or default)
         ends = torch.stack([measure(each, chunk) for each in (replay.outputs, outputs)], 1)
@@ -132,10 +134,10 @@ def _logit_difference(source: Batch) -> Metric:
 
 
 def _towards(
-    start: Float[Tensor, "batch ..."], end: Float[Tensor, "batch ..."], base: Batch
+    start: Float[Tensor, "batch ..."], end: Float[Tensor, "batch ..."], logits: bool
 ) -> Metric:
     """The output along the way from `start` to `end`."""
     way = end - start
-    if not base.inputs.is_floating_point():  # logits mean the same whatever is added to them all
+    if logits:  # they mean the same whatever is added to them all
         way = way - way.mean(-1, keepdim=True)
     return lambda out, chunk: sum_over_reads(((out - start) * way).sum(-1), chunk)

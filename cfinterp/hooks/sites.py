@@ -33,8 +33,8 @@ READ_ONLY = ("pattern", "resid_mid", "mlp_pre")
 """Some TransformerLens models discard an edit here, or pass it along one branch only."""
 
 Head = tuple[int, int]
-Positions = str | int | Sequence[int] | Shaped[Tensor, "..."] | None
-"""A batch's named position, indices shared by all prompts, a [batch, k] tensor, or None for all."""
+Positions = str | int | Sequence[int | str] | Shaped[Tensor, "..."] | None
+"""Names or indices shared by all prompts, a [batch, k] tensor, a [batch, pos] mask, or None for all."""
 Places = Positions | Sequence[Positions]
 """One choice of positions, or a list of them for a sweep to take in turn."""
 
@@ -113,16 +113,23 @@ def resolve_positions(batch: Batch, positions: Positions) -> Int[Tensor, "batch 
     elif isinstance(positions, str):
         require_choice("position", positions, batch.positions)
         at = batch.positions[positions]
+    elif isinstance(positions, list | tuple) and any(isinstance(each, str) for each in positions):
+        parts = [resolve_positions(batch, each).reshape(len(batch), -1) for each in positions]
+        at = torch.cat(parts, 1)
     elif isinstance(positions, Tensor):
+        at = _per_prompt(positions.to(real.device), place)
         require(
-            positions.ndim in (1, 2) and len(positions) == len(batch),
-            f"A tensor of positions must be [batch] or [batch, k] with batch = {len(batch)}, not "
-            f"{list(positions.shape)}. Give a list for positions that all prompts share.",
+            batch.rows is not None or (at >= 0).any(),  # a chunk may well have none
+            "This tensor chooses no position: in a tensor -1 means none. For each prompt's last "
+            "token give the plain number -1.",
         )
-        at = positions.to(real.device).long()
     else:
-        at = torch.as_tensor(positions, device=real.device).long()
+        at = torch.as_tensor(positions, device=real.device)
         require(at.numel() > 0, "positions is empty; give at least one, or None for all.")
+        require(
+            at.ndim <= 1 and not at.is_floating_point() and at.dtype != torch.bool,
+            f"Give positions as names, whole numbers or a tensor with a row a prompt, not {positions}.",
+        )
         end = (place * real).amax(1).reshape(-1, *[1] * at.ndim) + 1
         at = torch.where(at < 0, end + at, at)
         require((at >= 0).all(), f"Position {positions} lies before the start of a prompt.")
@@ -131,3 +138,21 @@ def resolve_positions(batch: Batch, positions: Positions) -> Int[Tensor, "batch 
         f"A position is out of range: these prompts have positions 0 to {batch.length - 1}.",
     )
     return at.where(real.gather(1, at.reshape(len(batch), -1).clamp_min(0)).view(at.shape), -1)
+
+
+def _per_prompt(
+    given: Shaped[Tensor, "..."], place: Int[Tensor, "batch pos"]
+) -> Int[Tensor, "batch ..."]:
+    if given.dtype == torch.bool:
+        require(
+            given.shape == place.shape,
+            f"A mask of positions must be [batch, pos] = {list(place.shape)}, not {list(given.shape)}.",
+        )
+        return place.where(given, -1)
+    require(
+        given.ndim in (1, 2) and len(given) == len(place),
+        f"A tensor of positions must be [batch] or [batch, k] with batch = {len(place)}, not "
+        f"{list(given.shape)}. Give a list for positions that all prompts share.",
+    )
+    require(not given.is_floating_point(), f"Positions must be integers, not {given.dtype}.")
+    return given.long()

@@ -152,6 +152,12 @@ def _where(positions: Positions, activation: Float[Tensor, "batch pos ..."]) -> 
         return None
     chunk = RUNNING.get()
     if chunk is None:
+        require(
+            activation.shape[1] > 1
+            or (isinstance(positions, int | str) and positions in (-1, "last")),
+            "The model is reading one token, as `generate` does with its cache, so its position is "
+            "unknown. Pass use_past_kv_cache=False, or leave positions out.",
+        )
         blank = torch.zeros(activation.shape[:2], dtype=torch.long)
         chunk = Batch(
             inputs=blank, read_at=blank, positions={"last": blank[:, 0] + blank.shape[1] - 1}

@@ -152,6 +152,11 @@ def attached(lens: Lens, hooks: list[tuple[str, Any]], first: bool = False) -> I
             point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
 
 
+def hooks_on(lens: Lens) -> set[int]:
+    """An id for each forward hook now attached."""
+    return {handle.hook.id for point in lens.hook_dict.values() for handle in point.fwd_hooks}
+
+
 def load_pretrained(name: str, device: Device = "auto") -> Lens:
     """A Hugging Face model, by id or folder, with its weights as published.
 

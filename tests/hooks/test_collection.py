@@ -94,3 +94,32 @@ def test_an_attention_only_model_has_no_mlp_site(random_model, repeat):
     model = random_model(repeat[1], kind="attn_only")
     with pytest.raises(InputError, match="Unknown site 'mlp_out'"):
         hooks.collect(model, repeat[1].sample(2), "mlp_out")
+
+
+def test_masks_and_lists_of_names_choose_positions(regression):
+    model, task = regression
+    batch = task.sample(3, n=2)
+    whole = hooks.collect(model, batch)["resid_post", 1]
+    named = hooks.collect(model, batch, positions=["index", "query"])["resid_post", 1]
+    torch.testing.assert_close(named, whole[:, -2:])
+    mask = torch.eye(3, 6, dtype=torch.bool)
+    masked = hooks.collect(model, batch, positions=mask)
+    assert torch.equal(masked.mask, mask)
+    torch.testing.assert_close(masked["resid_post", 1][mask], whole[mask])
+    for positions, message in (
+        (torch.full((3,), -1), "-1 means none"),
+        ([True, False], "whole numbers"),
+        (torch.ones(3), "integers"),
+        (mask[:, 0], "mask of positions"),
+    ):
+        with pytest.raises(InputError, match=message):
+            hooks.collect(model, batch, positions=positions)
+
+
+def test_a_stream_refuses_to_outlive_an_ablation(regression):
+    model, task = regression
+    with hooks.ablate(model, [(0, 0)]):
+        stream = hooks.stream(model, task.sample(3))
+        assert len(list(stream)) == 1
+    with pytest.raises(InputError, match="hooks have changed"):
+        list(stream)

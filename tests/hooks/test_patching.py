@@ -1,10 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformer_lens import patching
 
 from cfinterp import InputError, hooks
 from cfinterp.models.running import read
-from cfinterp.tasks import Pairs
+from cfinterp.tasks import Batch, Pairs, Spec
 
 
 def last_logit(outputs, batch):
@@ -139,3 +141,17 @@ def test_every_tensor_in_a_list_of_positions_counts(regression):
         for each in (names, [base.positions[name] for name in names])
     )
     assert named.tolist() == given.tolist()
+
+
+def test_real_outputs_of_token_prompts_are_not_taken_for_logits(random_model, tokens):
+    spec = Spec(n_ctx=12, n_tokens=20, d_output=1)
+    model = random_model(SimpleNamespace(spec=spec))
+    base, source = (
+        Batch(inputs=ids, read_at=torch.full((6,), 11), targets=torch.zeros(6, 1))
+        for ids in (tokens, tokens.roll(1, 0))
+    )
+    way = read(model, source) - read(model, base)
+    expected = hooks.patch(model, base, source, metric=lambda out, _: (out * way).sum(-1))
+    assert hooks.patch(model, base, source)["effect"].tolist() == pytest.approx(
+        expected["effect"].tolist(), abs=1e-4
+    )

@@ -52,3 +52,11 @@ def test_bad_directions(probed):
     ):
         with pytest.raises(InputError, match=message), hooks.steer(model, **options):
             collect()
+
+
+def test_a_cached_step_is_not_taken_for_position_zero(pretrained, tokens):
+    lens, options = pretrained("gpt2"), {"max_new_tokens": 2, "do_sample": False, "verbose": False}
+    with hooks.steer(lens, torch.arange(32.0), layer=0, positions=0):
+        assert lens.generate(tokens[:1], use_past_kv_cache=False, **options).shape == (1, 14)
+        with pytest.raises(InputError, match="use_past_kv_cache=False"):
+            lens.generate(tokens[:1], **options)
