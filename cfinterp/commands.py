@@ -23,7 +23,10 @@ def command(interrupted: str = "Interrupted.") -> Iterator[None]:
     except (InputError, DivergenceError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
-    except (MemoryError, torch.OutOfMemoryError):
+    except (MemoryError, RuntimeError) as error:
+        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not (exhausted or "DefaultCPUAllocator" in str(error)):  # which has no class of its own
+            raise
         sys.exit("error: Out of memory. Use a smaller model, batch or sample.")
     except KeyboardInterrupt:
         print(f"\n{interrupted}", file=sys.stderr)

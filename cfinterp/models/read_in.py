@@ -109,6 +109,11 @@ class ReadIn(nn.Module):
                 f"This model reads real values, [batch, pos, {self.spec.d_input}], not {shape}. "
                 "Make the batch with its own task: `run.task.sample` or `run.task.prompt`."
             )
+        require(
+            batch.encoding in (None, self.spec.encoding),
+            "These prompts come from a task with other tokens or outputs than this model's. Make "
+            "the batch with its own task: `run.task.sample` or `run.task.prompt`.",
+        )
         require(batch.inputs.isfinite().all(), "The inputs hold NaN or infinity; remove them.")
         require(
             batch.visible is None,

@@ -1,6 +1,7 @@
 """A report: one HTML page that opens offline, with its tables and headline figures beside it."""
 
 import html
+import json
 import os
 import platform
 from importlib.metadata import version
@@ -79,14 +80,17 @@ class Report:
 
     def save(self, out: Path, options: dict[str, Any]) -> None:
         """Write report.html, results.json and the CSV files into `out`, and print the findings."""
-        versions = installed_versions()
+        versions, stale = installed_versions(), _earlier_tables(out) - set(self.tables)
         for name, table in self.tables.items():
             write_csv(out / f"{name}.csv", table)
-        notes = {"findings": self.findings, "warnings": self._warnings}
+        notes = {"findings": self.findings, "warnings": self._warnings, "csv": list(self.tables)}
         write_json(
             out / "results.json", self.results | notes | {"options": options, "versions": versions}
         )
         write_atomic(out / "report.html", self._page(versions))
+        for file in list(out.glob("*.csv")):
+            if file.stem in stale:
+                file.unlink()
 
         console = Console(highlight=False, markup=False, emoji=False)
         for table in self._printed:
@@ -135,6 +139,14 @@ def check_writable(out: Path) -> None:
         existing.is_dir() and os.access(existing, os.W_OK),
         f"Cannot write to {out}: {existing} is a file or is read-only. Choose another --out.",
     )
+
+
+def _earlier_tables(out: Path) -> set[str]:
+    """The tables of the report now in `out`. Any other file there is the user's."""
+    try:
+        return set(json.loads((out / "results.json").read_bytes())["csv"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
 
 
 def _tag(name: str, text: str, style: str = "") -> str:

@@ -49,6 +49,11 @@ class Spec:
     plain_positions: bool = True
     """Whether an ordinary prompt's positions are 0, 1, 2, ..., as rotary models need."""
 
+    @property
+    def encoding(self) -> tuple[int | None, ...]:
+        """What two tasks must share for a model of one to read the prompts of the other."""
+        return self.d_output, len(self.scales), self.n_segments, self.stride, self.counting_from
+
 
 class Pairs(NamedTuple):
     """Prompts that differ in one variable of the causal model, row for row."""
@@ -117,7 +122,8 @@ class Task(ABC):
     def sample(self, size: int, seed: int = 0, n: int | None = None) -> Batch:
         """`size` evaluation prompts. No seed draws from the stream that training uses."""
         self.check_request(size, n)
-        return self.generate(size, seeded("sample", seed, device=self.device), n)
+        batch = self.generate(size, seeded("sample", seed, device=self.device), n)
+        return batch.replace(encoding=self.spec.encoding)
 
     def check_request(self, size: int, n: int | None) -> None:
         """Refuse a number or size of prompts that the task cannot give."""

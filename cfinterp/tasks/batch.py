@@ -54,6 +54,8 @@ class Batch:
     """The task's own attention relations, scored by `hooks.head_scores`."""
     describe: Callable[[Any], list[list[str]]] | None = None
     """Makes `labels` from a batch when they are first asked for."""
+    encoding: tuple[int | None, ...] | None = None
+    """`Spec.encoding` of the task that sampled it, so that another task's model can refuse it."""
     rows: Int[Tensor, " batch"] | None = None
     """In a chunk, each prompt's index in the batch that `chunks` cut it from."""
 

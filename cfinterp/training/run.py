@@ -55,7 +55,9 @@ class Run:
 
     def predict(self, batch: Batch) -> Float[Tensor, "batch ..."]:
         """The model's answers, in the task's units or as logits. Attached hooks apply."""
-        return self.task.predict(partial(read, self.model), as_batch(self.model, batch))
+        prompts = as_batch(self.model, batch)
+        self.model.fused.read_in.check(prompts)
+        return self.task.predict(partial(read, self.model), prompts)
 
     def evaluate(
         self, size: int = 4096, seed: int = 0, n: int | None = None

@@ -130,3 +130,10 @@ def test_bad_batches(regression):
             model(bad)
     with pytest.raises(InputError, match="even head width"):
         ModelConfig(d_model=12, positions="rotary")
+
+
+def test_prompts_of_another_task_are_refused(regression):
+    model, _ = regression
+    assert read(model, Regression(dim=2, n_max=3, prior="normal").sample(2)).shape == (2, 2)
+    with pytest.raises(InputError, match="other tokens or outputs"):
+        read(model, Regression(dim=2, n_max=6, index_token="scalar").sample(2))

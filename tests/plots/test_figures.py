@@ -60,3 +60,12 @@ def test_a_heatmap_puts_each_row_in_its_cell():
 def test_bad_attention_maps(pattern, labels, message):
     with pytest.raises(InputError, match=message):
         plots.attention_map(pattern, labels)
+
+
+def test_a_report_replaces_the_earlier_ones_tables_and_no_other_file(tmp_path):
+    (tmp_path / "mine.csv").write_text("kept")
+    for name in ("first", "second"):
+        report = plots.Report(name)
+        report.tables[name] = pd.DataFrame({"v": [1]})
+        report.save(tmp_path, {})
+    assert {file.name for file in tmp_path.glob("*.csv")} == {"mine.csv", "second.csv"}

@@ -13,6 +13,7 @@ import torch
 import cfinterp
 from cfinterp import Config, DivergenceError, InputError
 from cfinterp.cli import main
+from cfinterp.commands import command
 from cfinterp.devices import seeded
 from cfinterp.training import PRESETS
 from cfinterp.training.distributed import Team
@@ -201,3 +202,10 @@ def test_the_command_explains_bad_input(arguments, message, capsys, tmp_path, mo
         main(arguments)
     assert stopped.value.code == 2 and message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_refused_allocation_is_a_message():
+    with pytest.raises(SystemExit, match="Out of memory"), command():
+        torch.empty(2**60, dtype=torch.uint8)
+    with pytest.raises(RuntimeError, match="a bug"), command():
+        raise RuntimeError("a bug")
