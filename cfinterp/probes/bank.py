@@ -98,7 +98,9 @@ class FittedProbe:
                 features[site, layer] if head is None else features[site, layer][..., head, :]
             )
         centre = self._fitted.frame["centre"]
-        x = features if isinstance(features, Tensor) else torch.tensor(np.asarray(features, float))
+        if isinstance(features, pd.DataFrame):
+            features = features.to_numpy(float, copy=True)
+        x = torch.as_tensor(features)
         require(
             x.shape[-1:] == centre.shape[-1:] and x.isfinite().all(),
             f"This probe reads finite vectors of {centre.shape[-1]} numbers; got {list(x.shape)}.",
