@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bundle studies
+.PHONY: demo test lint docs bundle studies
 
-# Install, and write reports/induction_heads/report.html.
+# Install, and write reports/induction_heads/report.html. CPU=1 takes PyTorch's small CPU build.
 demo: .venv/.installed
-	$(BIN)/python -m analyses.induction_heads
+	@$(BIN)/python -m analyses.induction_heads
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
@@ -15,6 +16,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Build the manual and the API reference into site/.
+docs: .venv/.installed-dev
+	$(BIN)/python scripts/manual.py
 
 # Rebuild a bundled run: make bundle NAME=regression
 bundle: .venv/.installed
@@ -28,12 +33,21 @@ studies: .venv/.installed
 	done
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	@$(PYTHON) -m venv .venv
+
+define install
+@echo "Installing into .venv. The first time, this takes a few minutes."
+@if [ -n "$(CPU)" ]; then \
+	$(PIP) torch --index-url https://download.pytorch.org/whl/cpu; \
+elif [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null && [ ! -e $(BIN)/torchrun ]; then \
+	echo "PyTorch's default build takes several GB for CUDA. With no GPU, press Ctrl-C and add CPU=1."; \
+fi
+@$(PIP) -e "$(1)"
+@touch .venv/.installed $@
+endef
 
 .venv/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e .
-	touch $@
+	$(call install,.)
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev]"
-	touch $@ .venv/.installed
+	$(call install,.[dev])

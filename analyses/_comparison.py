@@ -1,30 +1,30 @@
-"""What the ablation studies share: train the variants at a scale, or draw the stored table."""
+"""What the ablation studies share: train the variants at a scale, or draw the stored tables."""
 
 import datetime
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
 
-import cfinterp
+from analyses._introduction import new_report
+from analyses._learning_rates import search_learning_rates
 from analyses._study import StudyOptions
-from cfinterp import Config, plots
-from cfinterp.commands import working
+from analyses._subject import quick_config
+from analyses._variants import Sweep
+from analyses._variants import Variant as Variant
+from analyses._verdicts import TERMS, how_claims_are_judged
+from cfinterp import Config, plots, tasks
 from cfinterp.devices import describe_device, resolve_device
 from cfinterp.errors import require
-from cfinterp.plots.report import installed_versions
-from cfinterp.tasks import Task
-from cfinterp.training import PRESETS
-from cfinterp.training.evaluation import spread_sizes
-from cfinterp.training.sweeps import is_finished, run_name
-from cfinterp.training.workers import estimate_seconds, slots
+from cfinterp.training import PRESETS, run_name
 
 STORED = Path(__file__).parent / "stored"
-COLUMNS = ["task", "variant", "seed", "n", "mse", "low", "high"]
-ABDUCTION = [f"{name}{end}" for name in ("share", "slope") for end in ("", "_low", "_high")]
+PAPER = '"Counterfactual reasoning: an analysis of in-context emergence"'
+TYPES = {"seed": "Int64", "layer": "Int64", "heads": str}
+Tables = dict[str, pd.DataFrame]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,145 +43,114 @@ class Options(StudyOptions):
     """The address of a Ray cluster to train on."""
 
 
-@dataclass(frozen=True)
-class Variant:
-    """One model of a study."""
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions(Options):
+    """Options of this study."""
 
-    name: str
-    config: Config
-    task: str = "regression"
-    """The `task` column: variants that share it share their reference predictors."""
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    """Further columns of its rows."""
-    tests: Mapping[str, Task] | None = None
-    """Tasks to evaluate it on, by `eval_distribution`, in place of its own."""
+    task: str | None = None
+    """Train on this task, such as confounder or one from --plugin, in place of the paper's."""
 
 
 def base_config(scale: str, task: str = "regression") -> Config:
     """The full transformer at this scale. Smoke is far too short to learn anything."""
-    config = PRESETS[f"{task}-{'paper' if scale == 'paper' else 'quick'}"]
+    if scale != "paper":
+        config = quick_config(task)
+    elif f"{task}-paper" in PRESETS:
+        config = PRESETS[f"{task}-paper"]
+    else:
+        config = PRESETS["regression-paper"].override(task=tasks.make(task))
     if scale == "smoke":
         return config.override(steps=8, d_model=16, batch_size=4, checkpoints=1)
     return config.override(checkpoints=1)
 
 
 def comparison(
-    name: str, title: str, options: Options, variants: Callable[[str], list[Variant]], seeds: int
+    name: str,
+    title: str,
+    question: str,
+    options: Options,
+    variants: Callable[[str], list[Variant]],
+    seeds: int,
+    mechanisms: bool = False,
 ) -> tuple[plots.Report, pd.DataFrame]:
-    """The study's table of errors, and a report that says where the table came from."""
+    """The study's table of errors, and a report that holds its tables and says where they came from."""
+    task = options.task if isinstance(options, TaskOptions) else None
     if options.scale is None:
         asked = options.seed or options.seeds or options.runs or options.workers or options.ray
         require(
-            not asked, "The stored results are fixed. To train with these options, add --scale."
+            not (asked or task),
+            "The stored results are fixed. To train with these options, add --scale.",
         )
-        errors = pd.read_csv(STORED / name / "errors.csv", dtype={"seed": "Int64"})
+        files = sorted((STORED / name).glob("*.csv"))
+        tables = {file.stem: pd.read_csv(file, dtype=TYPES) for file in files}
         origin = json.loads((STORED / name / "provenance.json").read_bytes())
     else:
-        errors, origin = _measure(options, options.scale, variants(options.scale), seeds)
-    report = plots.Report(
+        models = variants(options.scale)
+        tables, origin = _measure(options, options.scale, models, seeds, mechanisms)
+    count = len(origin["seeds"])
+    report = new_report(
         title,
-        f"{origin['scale']} scale, seeds {', '.join(map(str, origin['seeds']))}; "
+        f"{origin['scale']} scale, seed{'s' * (count > 1)} {', '.join(map(str, origin['seeds']))}; "
         f"{origin['hardware']}; {origin['date']}",
+        base_config(origin["scale"], task or "regression").task,
+    )
+    report.define(TERMS)
+    borrowed = ", and are tested here on another task" * (task not in (None, "regression"))
+    report.introduce(
+        f"{question} The claims are from the paper {PAPER}{borrowed}. "
+        + how_claims_are_judged(count, origin["scale"])
     )
     if options.scale is None:
         report.findings.append(
             f"These are stored results at the {origin['scale']} scale. To recompute them, run "
-            f"`python -m analyses.{name} --scale {origin['scale']}`."
+            f"`python -m analyses.{name} --scale {origin['scale']} --seeds {count}`."
         )
     if origin["scale"] == "smoke":
         report.warn("The smoke scale only checks that the study runs. Its figures mean nothing.")
     for failure in origin["failed"]:
         report.warn(f"Left out, because it failed: {failure}")
-    report.tables["errors"] = errors
+    report.tables |= tables
     report.results |= {"stored": options.scale is None, "provenance": origin, "claims": []}
-    return report, errors
+    return report, tables["errors"]
 
 
 def _measure(
-    options: Options, scale: str, variants: list[Variant], default_seeds: int
-) -> tuple[pd.DataFrame, dict[str, Any]]:
+    options: Options, scale: str, variants: list[Variant], default_seeds: int, mechanisms: bool
+) -> tuple[Tables, dict[str, Any]]:
     count = options.seeds if options.seeds is not None else default_seeds if scale == "quick" else 1
     require(1 <= count <= 100, f"--seeds must be from 1 to 100, not {count}.")
     seeds = list(range(options.seed, options.seed + count))
     shared = options.out.parent == Path("reports")
     root = options.runs or (options.out.parent if shared else options.out) / "runs"
-    plan = [(variant, variant.config.override(seed=s)) for variant in variants for s in seeds]
     # Starting a process takes longer than a smoke run.
     workers = options.workers or (1 if scale == "smoke" and not options.ray else None)
-    _announce([config for _, config in plan], root, options, workers)
-    runs = cfinterp.sweep(
-        [config for _, config in plan],
-        root,
-        device=options.device,
-        workers=workers,
-        ray=options.ray,
-    ).set_index("run")
+    sweep = Sweep(root, options.device, workers, options.ray, smoke=scale == "smoke")
 
-    working("Evaluating")
-    rows, failed, prompts = [], [], 64 if scale == "smoke" else 4096
-    for variant, config in plan:
-        outcome = runs.loc[run_name(config)]
-        if outcome["status"] == "failed":
-            failed.append(
-                f"{variant.task} {variant.name}, seed {config.seed}. {outcome['message']}"
-            )
-        else:
-            run = cfinterp.load(root / run_name(config), device=options.device)
-            rows += _rows(variant, run, prompts, options.seed)
-    require(rows, f"Every run failed. The first: {failed[0] if failed else ''}")
-    errors = pd.DataFrame(rows).drop_duplicates(ignore_index=True)
-    order = list(dict.fromkeys([*COLUMNS, *ABDUCTION, *errors.columns]))
-    whole = dict.fromkeys(("seed", "parameters", "steps"), "Int64")
-    return errors.reindex(columns=order).astype(whole), {
+    searched = {}
+    if any(variant.search for variant in variants):
+        variants, searched["learning_rates"] = search_learning_rates(sweep, variants, seeds)
+    plan = [(variant, variant.config.override(seed=s)) for variant in variants for s in seeds]
+    failures, seconds = sweep.train([config for _, config in plan])
+    failed = [
+        f"{variant.task} {variant.name}, seed {config.seed}. {failures[run_name(config)]}"
+        for variant, config in plan
+        if run_name(config) in failures
+    ]
+    finished = [(variant, config) for variant, config in plan if run_name(config) not in failures]
+    require(finished, f"Every run failed. The first: {failed[0] if failed else ''}")
+    return sweep.measure(finished, options.seed, mechanisms) | searched, {
         "scale": scale,
         "seeds": seeds,
-        "prompts": prompts,
+        "prompts": sweep.prompts,
         "failed": failed,
-        "training_seconds": round(runs["seconds"].sum()),
+        "training_seconds": round(seconds),
         "hardware": "a Ray cluster"
         if options.ray
         else describe_device(resolve_device(options.device)),
+        "device": str(resolve_device(options.device)),
         "date": datetime.date.today().isoformat(),
-        "versions": installed_versions(),
+        "versions": plots.Report.versions(),
         "configs": {
             f"{v.task}/{v.name}/{run_name(v.config)}": v.config.to_dict() for v in variants
         },
     }
-
-
-def _announce(configs: list[Config], root: Path, options: Options, workers: int | None) -> None:
-    left = [config.override(seed=0) for config in set(configs) if not is_finished(config, root)]
-    at_once = len(slots(options.device, workers, 4))
-    each = {config: estimate_seconds(config, options.device, at_once) for config in set(left)}
-    seconds = sum(map(each.__getitem__, left))
-    size, unit = next(
-        u
-        for u in ((3600, "hours"), (60, "minutes"), (1, "seconds"))
-        if seconds >= 2 * u[0] or u[0] == 1
-    )
-    print(
-        f"{len(set(configs))} runs, {len(left)} still to train. Estimated time on this machine: "
-        f"about {seconds / size:,.0f} {unit}.",
-        flush=True,
-    )
-
-
-def _rows(variant: Variant, run: cfinterp.Run, prompts: int, seed: int) -> list[dict[str, Any]]:
-    """The model's rows, and those of its references, which have no seed. All share their prompts."""
-
-    rows = []
-    for distribution, task in (variant.tests or {"": run.task}).items():
-        sizes = {*spread_sizes(task, 5), task.sizes[-1]}
-        for n in sorted({15, 20, 25} if task.name == "sde" else sizes):
-            figures = task.to(run.model.device).evaluate(run.model.read_unhooked, prompts, seed, n)
-            where = {"task": variant.task, "n": n}
-            where |= {"eval_distribution": distribution} if distribution else {}
-            own = {"variant": variant.name, "seed": run.config.seed, "steps": run.step}
-            own |= {"parameters": run.model.n_parameters, **variant.columns}
-            if "share" in figures:
-                own |= dict(zip(ABDUCTION, (*figures["share"], *figures["slope"]), strict=True))
-            for name, figure in figures.items():
-                if name.endswith("error"):
-                    who = own if name == "error" else {"variant": name.removesuffix("_error")}
-                    rows.append(where | who | dict(zip(COLUMNS[4:], figure, strict=True)))
-    return rows

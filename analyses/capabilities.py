@@ -1,22 +1,27 @@
 """Is there a hierarchy of capabilities behind a table of benchmark scores, and does it hold up?"""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import tyro
 
-from analyses._capability_views import draw_graphs, draw_scaling, draw_stability, draw_subspaces
-from analyses._study import StudyOptions, launch
+from analyses._capability_views import (
+    draw_evidence,
+    draw_graphs,
+    draw_scaling,
+    draw_stability,
+    draw_subspaces,
+    introduce,
+)
+from analyses._study import StudyOptions, launch, run_study
 from cfinterp import capabilities, plots
-from cfinterp.capabilities.groups import MIN_ROWS, as_groups, spans
-from cfinterp.capabilities.hca import fit_groups
-from cfinterp.capabilities.scaling import MIN_MODELS
-from cfinterp.capabilities.search import EXHAUSTIVE_LIMIT
-from cfinterp.capabilities.tables import Table
-from cfinterp.commands import working
+from cfinterp.commands import announce
 from cfinterp.errors import require
 
 AMPLE_ROWS = 100
@@ -27,7 +32,7 @@ class Options(StudyOptions):
     """Options of this study."""
 
     table: tyro.conf.Positional[Path | None] = None
-    """CSV, TSV or Parquet, a row a model. Without one, synthetic data with a known graph is used."""
+    """CSV, TSV or Parquet, one row for each model. By default synthetic data with a known graph."""
     group: str | None = None
     """The column of base models. Without one, bases are inferred from names and lineage."""
     bases: tuple[str, ...] = ()
@@ -35,39 +40,54 @@ class Options(StudyOptions):
     max_bases: int = 6
     """The most bases to take by default."""
     benchmarks: tuple[str, ...] = ()
-    """The columns of scores. By default the Open LLM Leaderboard's, or every column of numbers."""
+    """The columns of scores. By default the Open LLM Leaderboard's, or all that are not metadata."""
     factors: int = 3
     """The number of factors."""
     resamples: int = 200
-    """Bootstrap resamples, and shuffles of the base labels."""
+    """Bootstrap resamples, and draws of each kind of data without a hierarchy."""
 
 
-def study(options: Options) -> plots.Report:
-    """Run the study."""
-    report = plots.Report("Hierarchical capabilities")
+def analyse(table: str | Path | pd.DataFrame | None = None, **options: Any) -> plots.Report:
+    """Look for a hierarchy of capabilities behind benchmark scores, and test whether it holds up.
+
+    Args:
+        table: A CSV, TSV or Parquet file, or a DataFrame, with one row for each model. Without one,
+            synthetic data with a known graph is used.
+        **options: Any field of `Options`, such as `group` or `factors`.
+
+    Returns:
+        The report, with the tables `edges`, `orders`, `sensitivity`, `unmixing`, `interventions`,
+        `factor_scores` and `subspaces`, and `scaling` if the table gives each model's compute.
+    """
+    if isinstance(table, pd.DataFrame):
+        return run_study(Options, partial(study, frame=table), **options)
+    return run_study(Options, study, table=table, **options)
+
+
+def study(options: Options, frame: pd.DataFrame | None = None) -> plots.Report:
+    """Run the study, on `frame` if there is one."""
+    report, given = plots.Report("Hierarchical capabilities"), options.table or frame
     others: dict[str, pd.DataFrame] = {}
-    if options.table is None:
-        require(
-            not (options.group or options.bases or options.benchmarks),
-            "Give the table first: TABLE --group ...",
-        )
-        truth = capabilities.synthetic(2000, factors=options.factors, seed=options.seed)
-        scores, table = truth.table, None
-    else:
-        table = capabilities.read_table(options.table, options.group, options.benchmarks)
-        scores, others = _choose_bases(report, table, options)
-    groups = as_groups(scores, options.factors)
-    spread = scores[groups.benchmarks].std()
-    if spread.max() > 20 * spread.median():
-        report.warn(
-            f"{spread.idxmax()} varies over 20 times as much as the median benchmark, and scores are "
-            "not standardised, so it dominates. If it is no benchmark, name those with --benchmarks."
-        )
-    fitted = fit_groups(groups, options.factors, EXHAUSTIVE_LIMIT, options.seed)
-    source = options.table.name if options.table else "synthetic data"
+    with warnings.catch_warnings(action="ignore"):  # the report says the same
+        if given is None:
+            require(
+                not (options.group or options.bases or options.benchmarks),
+                "Give the table first: TABLE --group ...",
+            )
+            truth = capabilities.synthetic(2000, factors=options.factors, seed=options.seed)
+            scores, table = truth.table, None
+        else:
+            table = capabilities.read_table(given, options.group, options.benchmarks)
+            scores, others = _choose_bases(report, table, options)
+        benchmarks = list(scores.columns.drop("base"))
+        fitted = capabilities.fit(scores, options.factors, benchmarks=benchmarks, seed=options.seed)
+    for caution in fitted.cautions:
+        report.warn(caution)
+    introduce(report)
+    source = getattr(options.table, "name", "your table" if table else "synthetic data")
     report.subtitle = (
         f"{source}: {len(scores):,} models of {len(fitted.bases)} bases "
-        f"on {len(groups.benchmarks)} benchmarks"
+        f"on {len(benchmarks)} benchmarks"
     )
     report.results |= {
         "mic": fitted.mic,
@@ -76,8 +96,9 @@ def study(options: Options) -> plots.Report:
         "method": fitted.method,
     }
     report.results |= {"inexactness": fitted.inexactness, "bases": fitted.bases}
-    working(f"Refitting on {options.resamples} resamples")
+    announce(f"Refitting on {options.resamples} resamples")
     stability = capabilities.stability(fitted, options.resamples, options.seed)
+    draw_evidence(report, fitted, stability)
     draw_stability(report, fitted, stability, capabilities.sensitivity(fitted, others))
 
     if table is None:
@@ -85,41 +106,30 @@ def study(options: Options) -> plots.Report:
         cosine, off = truth.cosines(fitted).min(), np.abs(true - fitted.weights).max()
         report.results["recovery"] = {"least_cosine": cosine, "largest_edge_error": off}
         report.findings.append(
-            f"No table was given, so this is synthetic data with a known graph. The rows of H have "
+            f"No table was given, so this is synthetic data with a known graph. The factors' directions have "
             f"cosine {cosine:.4f} or more with the true ones, and no edge is off by more than {off:.2f}."
         )
         stability.edges["true"] = true[:, *np.tril_indices(options.factors, -1)].ravel()
-    draw_graphs(report, fitted, stability.edges)
+    draw_graphs(report, fitted, stability)
     draw_subspaces(report, fitted)
-    if (
-        table is not None
-        and len(table.scaling) >= MIN_MODELS
-        and table.scaling["compute"].nunique() > 1
-    ):
-        draw_scaling(report, table.scaling, table.benchmarks)
-    else:
-        report.section(
-            "Scaling laws",
-            f"Not fitted. They need {MIN_MODELS} official models, and the columns Type, Official Providers, "
-            "#Params (B) and Pretraining tokens (T).",
-        )
+    draw_scaling(report, table)
     return report
 
 
 def _choose_bases(
-    report: plots.Report, table: Table, options: Options
+    report: plots.Report, table: capabilities.Table, options: Options
 ) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
     """The rows to fit, and the three largest bases left out, to test the fit with."""
     require(options.max_bases >= 2, f"--max-bases must be at least 2, not {options.max_bases}.")
-    sizes = table.scores["base"].value_counts()
-    enough = AMPLE_ROWS if (sizes >= AMPLE_ROWS).sum() >= 2 else MIN_ROWS
-    bases = list(dict.fromkeys(map(table.base, options.bases))) or list(
-        sizes.index[sizes >= enough][: options.max_bases]
-    )
+    sizes, usable = table.scores["base"].value_counts(), table.usable_bases(options.factors)
+    ample = usable[usable >= AMPLE_ROWS]
+    largest = (ample if len(ample) >= 2 else usable).index[: options.max_bases]
+    bases = list(dict.fromkeys(map(table.base, options.bases))) or list(largest)
     require(
         options.bases or len(bases) >= 2,
-        f"HCA needs two bases or more with {MIN_ROWS} complete rows each. This table's largest are: "
-        f"{_listed(sizes.head(5)) or 'none'}. Check --group.",
+        f"HCA needs two bases or more with 30 complete rows each, which vary in {options.factors} "
+        f"directions. This table's largest are: {_listed(sizes.head(5)) or 'none'}. Check --group "
+        "and --factors.",
     )
     left = sizes.drop(bases)
     report.results |= {
@@ -127,6 +137,7 @@ def _choose_bases(
         "dropped_incomplete": table.incomplete,
         "placed": len(table.scores),
         "left_out": left.to_dict(),
+        "skipped_columns": table.skipped,
     }
     report.findings.append(
         f"Of {table.rows:,} rows, {table.incomplete:,} were dropped for a missing score, and "
@@ -139,10 +150,14 @@ def _choose_bases(
             else "." * bool(len(left))
         )
     )
+    if table.skipped:
+        by_reason = pd.Series(table.skipped).groupby(table.skipped, sort=False).groups
+        listed = "; ".join(f"{', '.join(names)} ({reason})" for reason, names in by_reason.items())
+        report.findings.append(
+            f"Not taken for benchmarks, unless --benchmarks names them: {listed}."
+        )
     by_base = dict(list(table.scores.groupby("base")))
-    others = {base: by_base[base].drop(columns="base") for base in left.index[left >= MIN_ROWS][:3]}
-    usable = options.factors <= len(table.benchmarks)
-    others = {k: x for k, x in others.items() if usable and spans(x.to_numpy(), options.factors)}
+    others = {base: by_base[base] for base in usable.index.difference(bases, sort=False)[:3]}
     return pd.concat([by_base[base] for base in bases]), others
 
 

@@ -1,32 +1,32 @@
-"""Find a small set of heads that keeps a behaviour, and test it against the task's causal model."""
+"""Find the edges, heads and MLPs that keep a behaviour, on a task or on your own prompts."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
+from typing import Any, Literal
 
-import pandas as pd
-import torch
-
-from analyses._circuit_views import draw_edges, draw_interchange
-from analyses._study import launch
+from analyses._circuit_views import draw_interchange
+from analyses._edge_circuit import edge_circuit, measure_on_variable
+from analyses._head_circuit import head_circuit
+from analyses._study import NameOrModel, launch, run_study
 from analyses._subject import ModelOptions, Subject, open_subject, require_causal
-from analyses._words import figure_of, head_names
-from cfinterp import hooks, plots
-from cfinterp.commands import working
-from cfinterp.devices import seeded
+from analyses._text_pairs import open_pairs
+from analyses._words import figure_of
+from cfinterp import hooks, metrics, plots, tasks
+from cfinterp.commands import announce
 from cfinterp.errors import require
-from cfinterp.hooks.circuits import Resampler
-from cfinterp.hooks.sites import Head
-from cfinterp.models.running import lens_of, read
-from cfinterp.stats import Estimate, estimate, ratio_interval
-from cfinterp.tasks import Pairs
-from cfinterp.tasks.scoring import sum_over_reads
+from cfinterp.models import Adapter, NotASum
 
-RANDOM_SETS = 8
 WEAK = 0.3
 """A model whose interchange ceiling is below this does not have the behaviour."""
-NAMED = 0.2
-"""A head is named after a kind of score only if it is this far above chance."""
+TERMS = {
+    "resampled": "Given the output that it has on the other prompt of the pair.",
+    "role": "The attention pattern in which a head is furthest above chance. A role such as "
+    "query_to_index means attention from the first of those tokens to the second. In your own "
+    "prompts, changed is the first token in which a pair differs, and answer and wrong are where "
+    "those tokens first occur.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,156 +34,131 @@ class Options(ModelOptions):
     """Options of this study."""
 
     variable: str | None = None
-    """The variable whose effect the circuit must keep; by default the task's first."""
+    """The variable whose effect the circuits must keep. By default the head circuit takes the task's
+    first, and the edge circuit takes independent prompts, which differ in everything."""
     keep: float = 0.9
     """The share of that effect to keep."""
     prompts: int | None = None
-    """Pairs to measure on: by default 256, or 8 for a pretrained model. The search uses others."""
+    """Pairs to measure on: by default 256, or 8 for a pretrained model. The search uses others.
+    With --pairs, the most rows for each of the two: by default 100."""
+    pairs: Path | None = None
+    """Your own prompts for a language model: a table with the columns clean and corrupt, and perhaps
+    answer and wrong. An answer keeps its leading space."""
+    head_search: Literal["auto", "on", "off"] = "auto"
+    """The greedy search over whole heads, which takes minutes on GPT-2. auto runs it unless --pairs
+    is given."""
+    trim: bool = False
+    """Go on to drop single edges from the edge circuit, until none can go. This is slow."""
+
+
+def analyse(model: NameOrModel = "regression", **options: Any) -> plots.Report:
+    """Find the parts of a model that carry a variable's effect, and how they are connected.
+
+    Args:
+        model: A `Run` or a TransformerLens model, or a bundled run's name, a run folder or a
+            Hugging Face id.
+        **options: Any field of `Options`, such as `variable`, `keep`, `prompts` or `pairs`.
+
+    Returns:
+        The report, with the tables `edge_scores`, `edge_circuit`, `faithfulness` and `roles`. The
+        search over heads adds `circuit`, `sets` and `edges`, and a task adds `interchange`.
+
+    Example:
+        >>> report = analyse("repeat", prompts=16)
+        >>> sorted(set(report.tables["circuit"]["role"]))
+        ['induction', 'previous_token']
+    """
+    return run_study(Options, study, model=model, **options)
 
 
 def study(options: Options) -> plots.Report:
     """Run the study."""
+    require(0 < options.keep < 1, f"--keep is a share between 0 and 1, not {options.keep}.")
+    require(
+        options.prompts is None or options.prompts >= 2,
+        f"--prompts must be at least 2, for an interval, not {options.prompts}.",
+    )
+    require(
+        options.pairs is None or (options.variable is None and options.n is None),
+        "--variable and --n describe a task's prompts. Leave them out with --pairs.",
+    )
     subject = open_subject(options.model, options, options.train)
     require_causal(subject)
-    task, seed = subject.task, options.seed
-    n = (
-        options.n
-        if options.n is not None
-        else task.typical_n
-        if subject.run
-        else min(10, task.typical_n)
-    )
-    size = subject.size(256, 8) if options.prompts is None else options.prompts
-    require(size >= 2, f"--prompts must be at least 2, for an interval, not {size}.")
-    fresh = task.pairs(size, options.variable, seed, n)
-    working("Searching")
-    search = task.pairs(max(size * 3 // 4, min(size, 8)), fresh.variable, seed + 1, n)
-    circuit = hooks.find_circuit(subject.model, search, options.keep)
-    core = _core(Resampler(subject.model, search), circuit, options.keep)
+    if options.pairs is None:
+        return _on_task(subject, options)
+    model, keep, seed = subject.model, options.keep, options.seed
+    report, search, fresh, metric = open_pairs(subject, options.pairs, options.prompts or 100, seed)
+    report.define(TERMS)
+    roles = report.tables["roles"] = hooks.head_roles(model, fresh, seed=seed)
+    with _unless_no_sum(report, options.head_search == "on"):
+        edge_circuit(
+            report, model, search, fresh, metric, roles, keep=keep, trim=options.trim, seed=seed
+        )
+    if options.head_search == "on":
+        head_circuit(report, model, search, fresh, metric, roles, keep, seed)
+    return report
 
-    working("Measuring on fresh prompts")
-    report = plots.Report(
-        f"The circuit for {fresh.variable}", f"{subject}; {size} pairs of size {n}"
-    )
-    report.results |= {"n": n, "variable": fresh.variable, "circuit": circuit, "core": core}
-    last = [lens_of(subject.model).cfg.n_layers - 1]
-    response = hooks.interchange(subject.model, fresh, by="layer", layers=last, seed=seed).iloc[0]
+
+def _on_task(subject: Subject, options: Options) -> plots.Report:
+    model, task, keep, seed = subject.model, subject.task, options.keep, options.seed
+    typical = task.typical_n if subject.run else min(10, task.typical_n)
+    n = typical if options.n is None else options.n
+    size = options.prompts or subject.size(256, 8)
+    fresh = task.pairs(size, options.variable, seed, n)
+    search = task.pairs(max(size * 3 // 4, min(size, 8)), fresh.variable, seed + 1, n)
+    report = subject.report(f"The circuit for {fresh.variable}", f"{size} pairs of size {n}")
+    report.define(TERMS)
+    report.results |= {"n": n, "variable": fresh.variable}
+    last = [Adapter(model).n_layers - 1]
+    response = hooks.interchange(model, fresh, by="layer", layers=last, seed=seed).iloc[0]
     report.results["response"] = figure_of(response, "score")
     if not response["low"] > WEAK:
         report.warn(
             f"When {fresh.variable} changes, this model moves only {figure_of(response, 'score'):.2f} of "
             "the way to the right answer. The circuit explains that response, not the task."
         )
-    resampler = Resampler(subject.model, fresh)
-    _faithfulness(report, resampler, circuit, fresh.variable, seed)
-    if core:
-        _necessity(report, subject, resampler, fresh, core, seed)
-    table = report.tables["circuit"] = _members(subject, resampler, fresh, circuit, seed)
-    if circuit:
-        working("Patching paths")
-        draw_edges(report, subject, fresh, table, seed)
-    working("Scoring interchanges")
+    roles = report.tables["roles"] = hooks.head_roles(model, fresh, seed=seed)
+    whole = (
+        _independent(task, (search, fresh), n, seed)
+        if subject.run and not options.variable
+        else None
+    )
+    # The default metric ignores any change across the line from corrupt to clean, and an error does not.
+    metric = metrics.mse if whole and fresh.answer.is_floating_point() else None
+    with _unless_no_sum(report, options.head_search != "off"):
+        both = whole or (search, fresh)
+        edge_circuit(report, model, *both, metric, roles, keep=keep, trim=options.trim, seed=seed)
+        if whole:
+            measure_on_variable(report, model, fresh, keep, seed)
+    if options.head_search != "off":
+        head_circuit(report, model, search, fresh, None, roles, keep, seed)
+    announce("Scoring interchanges")
     draw_interchange(report, subject, size, n, seed)
     return report
 
 
-def _core(resampler: Resampler, circuit: list[Head], share: float) -> list[Head]:
-    """The fewest of the circuit's heads, chosen greedily, that carry `share` of the effect."""
-    core: list[Head] = []
-    while rest := [head for head in circuit if head not in core]:
-        carried = resampler.lost([[*core, head] for head in rest])[0]
-        core.append(rest[int(carried.argmax())])
-        if carried.max() >= (1 + share) / 2:  # with room to spare on fresh prompts
-            break
-    return sorted(core)
+def _independent(
+    task: tasks.Task, both: tuple[tasks.Pairs, tasks.Pairs], n: int, seed: int
+) -> tuple[tasks.Pairs, tasks.Pairs] | None:
+    """The pairs with corrupt prompts drawn anew, if the task lays all its prompts out alike."""
+    made = []
+    for draw, pairs in enumerate(both, 2):
+        base, other = pairs.base, task.sample(len(pairs.base), seed + draw, n)
+        layouts = ((each.real_tokens, each.read_at, each.read_weights) for each in (base, other))
+        if not all(ours.equal(theirs) for ours, theirs in zip(*layouts, strict=True)):
+            return None
+        made.append(tasks.Pairs.of("everything", base, other))
+    return made[0], made[1]
 
 
-def _random_sets(heads: list[Head], count: int, seed: int) -> list[list[Head]]:
-    orders = (
-        torch.randperm(len(heads), generator=seeded("sets", seed, i)) for i in range(RANDOM_SETS)
-    )
-    return [[heads[index] for index in order[:count]] for order in orders]
-
-
-def _faithfulness(
-    report: plots.Report, resampler: Resampler, circuit: list[Head], variable: str, seed: int
-) -> None:
-    sets = [circuit, [], *_random_sets(resampler.heads, len(circuit), seed)]
-    kept = 1 - resampler.lost([resampler.outside(heads) for heads in sets], seed)[[0, 2, 1]]
-    lost = resampler.lost(sets, seed)
-    figures = {"kept": estimate(kept[:, 0]), "lost_without": estimate(lost[:, 0])}
-    chance = {"random_kept": kept[0, 2:].mean().item(), "random_lost": lost[0, 2:].mean().item()}
-    report.results |= figures | chance | {"kept_with_no_heads": kept[0, 1].item()}
-    report.findings.append(
-        f"The circuit has {len(circuit)} of {len(resampler.heads)} heads ({head_names(circuit)}). "
-        f"With all others resampled it keeps {figures['kept']:.2f} of the effect of changing "
-        f"{variable}, and without it {figures['lost_without']:.2f} is lost. Random sets of that size, "
-        "drawn from all heads, "
-        f"keep {chance['random_kept']:z.2f} and lose {chance['random_lost']:.2f} on average; with no "
-        f"heads at all, {kept[0, 1].item():z.2f} is kept."
-    )
-    names = ["circuit", "no heads", *["random"] * RANDOM_SETS]
-    columns = [f"{name}{end}" for name in ("kept", "lost") for end in ("", "_low", "_high")]
-    table = pd.DataFrame(torch.cat([kept, lost]).T.numpy(), columns=columns)
-    report.tables["sets"] = table.assign(set=names, heads=list(map(head_names, sets)))[
-        ["set", "heads", *columns]
-    ]
-    report.section(
-        "Is it enough, and is it needed?",
-        f"A head is resampled by taking its value from a prompt that differs only in {variable}. Kept "
-        "is the share of that change's effect left when every head outside the set is resampled; "
-        "lost is the share gone when the set itself is. These prompts were not used in the search.",
-    )
-    report.show(report.tables["sets"].round(3))
-
-
-def _necessity(
-    report: plots.Report,
-    subject: Subject,
-    resampler: Resampler,
-    pairs: Pairs,
-    core: list[Head],
-    seed: int,
-) -> None:
-    carried = report.results["core_carries"] = estimate(resampler.lost([core], seed)[:, 0])
-    text = f"Resampling just {head_names(core)} carries over {carried:.2f} of the effect."
-    exact = [next(iter(subject.task.references(batch).values()), None) for batch in pairs[1:3]]
-    if exact[0] is not None and exact[1] is not None and pairs.answer.is_floating_point():
-        ideal, predict = exact[1] - exact[0], partial(read, subject.model)
-        start, room = predict(pairs.base), sum_over_reads(ideal.square().sum(-1), pairs.base)
-
-        def slope(heads: list[Head]) -> Estimate:
-            """The variable changes, while these heads keep their values from before the change."""
-            with hooks.ablate(subject.model, heads, mode="resample", reference=pairs.base):
-                moved = ((predict(pairs.source) - start) * ideal).sum(-1)
-            return estimate(ratio_interval(sum_over_reads(moved, pairs.base), room, seed))
-
-        before, after = slope([]), slope(core)
-        outside = resampler.outside(report.results["circuit"])
-        sets = _random_sets(outside, len(core), seed) if len(outside) >= len(core) else []
-        others = [slope(heads).value for heads in sets]
-        report.results["slope"] = {"intact": before, "core_resampled": after, "random_sets": others}
-        text += f" It takes the {pairs.variable} slope from {before:.2f} to {after:.2f}."
-        if others:
-            text += f" Random sets from outside the circuit leave it at {min(others):.2f} or more."
-    report.findings.append(text)
-
-
-def _members(
-    subject: Subject, resampler: Resampler, pairs: Pairs, circuit: list[Head], seed: int
-) -> pd.DataFrame:
-    """Each head's role, and how much more is lost when it is resampled along with the outsiders."""
-    scores = hooks.head_scores(subject.model, pairs.base, seed=seed)
-    scores = scores[(scores["kind"] != "copying") & (scores["score"] - scores["chance"] >= NAMED)]
-    roles = scores.sort_values("score").groupby(["layer", "head"])["kind"].last()
-    outside = resampler.outside(circuit)
-    found = resampler.values([outside, *([*outside, head] for head in circuit)])
-    effects = ratio_interval(found.values - found.values[:, :1], found.source - found.base, seed)
-    rows = [
-        (*head, roles.get(head, "other"), *own)
-        for head, own in zip(circuit, effects.T[1:].tolist(), strict=True)
-    ]
-    return pd.DataFrame(rows, columns=["layer", "head", "role", "effect", "low", "high"])
+@contextlib.contextmanager
+def _unless_no_sum(report: plots.Report, has_more: bool) -> Iterator[None]:
+    """Let the rest of the study go on for a model that has no edges."""
+    try:
+        yield
+    except NotASum as error:
+        require(has_more, f"{error} For a circuit of heads, add --head-search on.")
+        report.warn(f"There is no edge circuit. {error}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

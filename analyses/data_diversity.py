@@ -2,18 +2,32 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import pandas as pd
 
 from analyses._comparison import Options, Variant, base_config, comparison
-from analyses._study import launch
-from analyses._verdicts import BANDS, claim, error_curves, headline_n, lower, rows_of, summarise
+from analyses._study import launch, run_study
+from analyses._verdicts import (
+    BANDS,
+    claim,
+    contrast,
+    error_curves,
+    headline_n,
+    rows_of,
+    show_contrasts,
+    summarise,
+)
 from cfinterp import plots
 from cfinterp.tasks import Regression
 
 POOLS = {"smoke": (1, 30), "quick": (1, 3, 10, 100), "paper": (1, 2, 3, 5, 10, 30, 100, 300, 1000)}
 PRIORS = ("uniform", "normal")
+QUESTION = (
+    "This report trains each model on a fixed pool of values of θ, drawn from a uniform or a "
+    "normal distribution, and tests it on fresh values. A model is named by its distribution and "
+    "the size of its pool."
+)
 
 
 def variants(scale: str) -> list[Variant]:
@@ -33,9 +47,23 @@ def variants(scale: str) -> list[Variant]:
     return models
 
 
+def analyse(**options: Any) -> plots.Report:
+    """Draw the stored results, or train the variants if a `scale` is given.
+
+    Args:
+        **options: Any field of `Options`, such as `scale`, `seeds` or `runs`.
+
+    Returns:
+        The report, with the tables `errors` and `comparisons`.
+    """
+    return run_study(Options, study, **options)
+
+
 def study(options: Options) -> plots.Report:
     """Run the study."""
-    report, errors = comparison("data_diversity", "Data diversity", options, variants, seeds=1)
+    report, errors = comparison(
+        "data_diversity", "Data diversity", QUESTION, options, variants, seeds=1
+    )
     n = headline_n(errors)
     models, references = errors.dropna(subset="seed"), errors[errors["seed"].isna()]
     ends = (references.assign(ess=ess) for ess in (models["ess"].min(), models["ess"].max()))
@@ -44,7 +72,8 @@ def study(options: Options) -> plots.Report:
     lines["test"] = "fresh " + lines["eval_distribution"] + " θ, n = " + lines["n"].astype(str)
     report.section(
         "Error against effective support size",
-        f"Ess is exp(entropy) of the training pool's weights. {BANDS}",
+        "The effective support size, ess, is the number of equally likely values that would have "
+        f"the entropy of the training pool. {BANDS}",
         error_curves(lines, "ess", "test", log_x=True),
     )
     last = rows_of(errors, n=n, eval_distribution="uniform")
@@ -57,13 +86,15 @@ def study(options: Options) -> plots.Report:
         claim(
             report,
             f"with {prior} pools, diversity lowers the error on fresh uniform θ",
-            lower(most, fewest),
+            contrast(most, fewest),
         )
         claim(
             report,
-            f"with {prior} pools, an Ess near 10 is enough, within twice the largest pool's error",
-            lower(rows_of(pools, pool=10), most, 2),
+            f"with {prior} pools, a pool of 10 is enough, with an error within twice that of the "
+            "largest pool",
+            contrast(rows_of(pools, pool=10), most, 2),
         )
+    show_contrasts(report)
     return report
 
 

@@ -1,14 +1,28 @@
 """Does abduction survive non-linear mechanisms, and more channels?"""
 
 from collections.abc import Sequence
+from typing import Any
 
 from analyses._comparison import Options, Variant, base_config, comparison
-from analyses._study import launch
-from analyses._verdicts import BANDS, claim, error_curves, headline_n, lower, rows_of, summarise
+from analyses._study import launch, run_study
+from analyses._verdicts import (
+    BANDS,
+    claim,
+    contrast,
+    error_curves,
+    headline_n,
+    rows_of,
+    show_contrasts,
+    summarise,
+)
 from cfinterp import plots
 
 MECHANISMS = ("tanh", "sigmoid", "multiplicative", "exponential")
 CHANNELS = {"smoke": (1, 2), "quick": (1, 5, 20), "paper": (5, 20, 50, 75, 100, 250)}
+QUESTION = (
+    "This report changes the mechanism, which is the function that makes y from βx and u. It also "
+    "raises E, the number of independent problems that each token holds."
+)
 
 
 def variants(scale: str) -> list[Variant]:
@@ -25,9 +39,23 @@ def variants(scale: str) -> list[Variant]:
     ]
 
 
+def analyse(**options: Any) -> plots.Report:
+    """Draw the stored results, or train the variants if a `scale` is given.
+
+    Args:
+        **options: Any field of `Options`, such as `scale`, `seeds` or `runs`.
+
+    Returns:
+        The report, with the tables `errors` and `comparisons`.
+    """
+    return run_study(Options, study, **options)
+
+
 def study(options: Options) -> plots.Report:
     """Run the study."""
-    report, errors = comparison("function_classes", "Function classes", options, variants, seeds=1)
+    report, errors = comparison(
+        "function_classes", "Function classes", QUESTION, options, variants, seeds=1
+    )
     last = rows_of(errors, n=headline_n(errors))
     report.section(
         "Mechanisms",
@@ -47,10 +75,11 @@ def study(options: Options) -> plots.Report:
         claim(
             report,
             f"with the {mechanism} mechanism, the full model beats the attention-only one",
-            lower(full, bare),
+            contrast(full, bare),
         )
     wide, narrow = (rows_of(linear, E=dim, variant="full") for dim in (20, 5))
-    claim(report, "the error at E = 20 is within twice that at E = 5", lower(wide, narrow, 2))
+    claim(report, "the error at E = 20 is within twice that at E = 5", contrast(wide, narrow, 2))
+    show_contrasts(report)
     return report
 
 

@@ -6,25 +6,35 @@ from functools import partial
 from typing import Any, Literal
 
 import pandas as pd
-import torch
-from jaxtyping import Float
 
-from analyses._study import launch
+from analyses._glossary import score_name
+from analyses._head_sets import STRONG, report_feeders, report_together
+from analyses._story import tell
+from analyses._study import NameOrModel, launch, run_study
 from analyses._subject import ModelOptions, Subject, open_subject, require_causal
-from analyses._words import behaviour, figure_of, head_name, head_names, heads_of
-from cfinterp import hooks, plots
-from cfinterp.commands import working
-from cfinterp.devices import seeded
+from analyses._words import (
+    figure_of,
+    head_name,
+    heads_of,
+    named_heads,
+    predictor_name,
+    report_behaviour,
+    warn_if_fragile,
+)
+from cfinterp import experiments, hooks, plots
+from cfinterp.commands import announce
 from cfinterp.errors import require
-from cfinterp.models.running import lens_of, read
-from cfinterp.plots.attention import MAX_WEIGHTS
-from cfinterp.stats import estimate, mean_interval
-from cfinterp.tasks import Batch
-from cfinterp.tasks.scoring import sequence_errors
-from cfinterp.training.evaluation import error_table, spread_sizes
+from cfinterp.models import Adapter
+from cfinterp.tasks import Batch, Regression
+from cfinterp.training import error_table, spread_sizes
 
-STRONG = 0.5
-"""The score from which a head is said to have a role."""
+PRETRAINED_PROMPTS, FIRST_SWEEP = 32, 8
+"""A pretrained model's prompts by default, and how many of them every head is ablated on."""
+REPLACEMENTS = {
+    "mean": "its mean over other prompts, at each position",
+    "zero": "zero",
+    "resample": "its output on another prompt",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +42,31 @@ class Options(ModelOptions):
     """Options of this study."""
 
     prompts: int | None = None
-    """Prompts for scores and ablations: by default 512, or 8 for a pretrained model."""
+    """Prompts for scores and ablations: by default 512. A pretrained model gets 32, after a first
+    sweep over all of its heads on 8."""
     ablation: Literal["mean", "zero", "resample"] = "mean"
     """What replaces a head: its mean at each position, zero, or its value in another prompt."""
+
+
+def analyse(model: NameOrModel = "regression", **options: Any) -> plots.Report:
+    """Find the heads that look up the answer, and test whether the model needs them.
+
+    Args:
+        model: A `Run` or a TransformerLens model, or a bundled run's name, a run folder or a
+            Hugging Face id.
+        **options: Any field of `Options`, such as `prompts`, `n` or `ablation`.
+
+    Returns:
+        The report, with the tables `errors`, `head_scores` and `ablations`. On the regression
+        task, `mechanism` has the heads that bind, fetch and carry the indexed example.
+
+    Example:
+        >>> report = analyse("repeat", prompts=32)
+        >>> best = report.results["top_heads"][0]
+        >>> best["layer"], best["head"], best["kind"]
+        (1, 0, 'induction')
+    """
+    return run_study(Options, study, model=model, **options)
 
 
 def study(options: Options) -> plots.Report:
@@ -43,42 +75,62 @@ def study(options: Options) -> plots.Report:
     require_causal(subject)
     task, seed = subject.task, options.seed
     n = task.typical_n if options.n is None else options.n
-    size = subject.size(512, 8) if options.prompts is None else options.prompts
+    size = subject.size(512, PRETRAINED_PROMPTS) if options.prompts is None else options.prompts
     require(size >= 2, f"--prompts must be at least 2, for an interval, not {size}.")
     batch = task.sample(size, seed, n)
     kind = batch.relations[0].kind if batch.relations else "induction"
-    report = plots.Report(f"{kind.capitalize()} heads", str(subject))
+    report = subject.report(f"{kind.replace('_', ' ').capitalize()} heads")
+    report.introduce(
+        "This report asks whether the model solves the task, which attention heads look up the "
+        "answer, and whether the model needs them. Where a head attends is only a hint, so each is "
+        f"also ablated: its output is replaced by {REPLACEMENTS[options.ablation]}."
+    )
 
-    working("Measuring the error")
-    _behaviour(report, subject, n, seed)
-    working("Scoring heads")
+    announce("Measuring the error")
+    _behaviour(report, subject, n, size, seed)
+    roles = {}
+    if subject.run and isinstance(task, Regression) and report.results["slope"].low > 0.1:
+        announce("Tracing the mechanism")
+        traced = min(size, 128)
+        roles = tell(
+            report, experiments.trace_abduction(subject.run, traced, n=n, seed=seed), traced
+        )
+    announce("Scoring heads")
     scores = _scores(report, subject, batch, n, seed)
     if kind not in set(scores["kind"]):  # a task with no relation and no repeated token
         kind = "previous_token"
-    working("Ablating each head")
+    announce("Ablating each head")
     how: dict[str, Any] = {"mode": options.ablation, "by_position": options.ablation == "mean"}
     if options.ablation != "zero":
         how["reference"] = task.sample(size, seed + 1, n)
-    ranked = _ablations(report, subject, batch, scores[scores["kind"] == kind], how, seed)
-    _together(report, subject, batch, ranked, how, seed)
+    scored = scores[scores["kind"] == kind]
+    first = FIRST_SWEEP if options.prompts is None and not subject.run else size
+    effects = report.tables["ablations"] = _sweep(subject, batch, first, scored, how, seed)
+    both = effects.merge(scored, on=["layer", "head"], suffixes=("", "_score"))
+    ranked = both.sort_values("score", ascending=False, ignore_index=True)
     if kind == "induction":
-        _composition(report, subject, batch, scores, ranked.iloc[0], how)
-    _attention(report, subject, ranked.iloc[0], n, seed)
+        report_feeders(report, subject, batch, scores, ranked.iloc[0], how)
+    _ablations(report, ranked, _roles(scores) | roles, size)
+    report_together(report, subject, batch, ranked, scores, how, seed)
+    _explore(report, subject, ranked.iloc[0], n, seed)
     return report
 
 
-def _behaviour(report: plots.Report, subject: Subject, n: int, seed: int) -> None:
-    task, predictor = subject.task, partial(read, subject.model)
-    figures = task.evaluate(predictor, subject.size(3072, 8), seed, n)
-    errors = error_table(predictor, task, spread_sizes(task), subject.size(1024, 8), seed)
-    report.findings.append(behaviour(figures, n))
+def _behaviour(report: plots.Report, subject: Subject, n: int, size: int, seed: int) -> None:
+    task, predictor = subject.task, partial(hooks.predict, subject.model)
+    figures = task.evaluate(predictor, subject.size(3072, size), seed, n)
+    each = subject.size(1024, size)
+    errors = report.tables["errors"] = error_table(predictor, task, spread_sizes(task), each, seed)
+    report_behaviour(report, figures, n)
     report.results |= {"n": n, **figures}
-    report.tables["errors"] = errors
     real = task.spec.d_input > 0
+    errors = errors.assign(predictor=errors["predictor"].map(predictor_name))
     report.section(
         "Does the model do the task?",
-        f"{'Mean squared error' if real else 'Cross-entropy in nats'} against the size of the "
-        "prompt. Dashed lines are the reference predictors, on the same prompts.",
+        f"The {'mean squared error' if real else 'cross-entropy'} against the size of the prompt, "
+        f"on {each:,} prompts at each size. Dashed lines are the reference predictors."
+        + " The finding above has a larger sample of its own."
+        * bool(subject.run),
         plots.curves(
             errors,
             "n",
@@ -94,9 +146,7 @@ def _scores(
     report: plots.Report, subject: Subject, batch: Batch, n: int, seed: int
 ) -> pd.DataFrame:
     scores = hooks.head_scores(subject.model, batch, seed=seed)
-    text = "The mean attention that each relation's queries put on its keys; hover for intervals."
-    if "copying" in set(scores["kind"]):
-        text += " Copying is read from the weights and runs from -1 to 1."
+    text = "Each map has one kind of score for every head. Hover over a cell for its interval."
     if (repeated := subject.task.prefix_batch(len(batch), seed, n)) is not None:
         kinds = ["duplicate_token", "induction"]
         matching = hooks.head_scores(subject.model, repeated, kinds, seed=seed)
@@ -104,144 +154,110 @@ def _scores(
         text += " The last two are scored on prompts whose query repeats an earlier input."
     report.tables["head_scores"] = scores
     limits = (-1.0 if scores["score"].min() < 0 else 0.0, 1.0)
-    report.section(
-        "Where do the heads look?", text, plots.heatmap(scores, panel="kind", limits=limits)
+    shown = scores.assign(kind=scores["kind"].map(score_name)).rename(columns={"query": "from"})
+    maps = plots.heatmap(
+        shown, panel="kind", limits=limits, columns=3 if scores["head"].max() < 8 else 2
     )
-    leaders = scores.sort_values("score", ascending=False).drop_duplicates("kind").sort_index()
-    leaders = leaders.assign(head=leaders.apply(head_name, axis=1))
-    report.show(leaders[["kind", "head", "query", "score", "low", "high", "chance"]])
+    report.section("Where do the heads look?", text, maps)
+    leaders = shown.sort_values("score", ascending=False).drop_duplicates("kind").sort_index()
+    report.show(
+        named_heads(leaders)[["kind", "head", "from", "score", "low", "high", "chance"]],
+        columns={"score": "The highest score of that kind, which belongs to this head."},
+    )
     return scores
 
 
-def _ablations(
-    report: plots.Report,
-    subject: Subject,
-    batch: Batch,
-    scores: pd.DataFrame,
-    how: dict[str, Any],
-    seed: int,
+def _sweep(
+    subject: Subject, batch: Batch, first: int, scored: pd.DataFrame, how: dict[str, Any], seed: int
 ) -> pd.DataFrame:
-    """Set each head's score beside its effect, and return the heads by falling score."""
-    effects = report.tables["ablations"] = hooks.ablation_sweep(
-        subject.model, batch, seed=seed, **how
-    )
-    both = effects.merge(scores, on=["layer", "head"], suffixes=("", "_score"))
-    ranked = both.sort_values("score", ascending=False, ignore_index=True)
-    best, costly, kind = ranked.iloc[0], ranked.loc[ranked["effect"].idxmax()], ranked["kind"][0]
-    role = (
-        f"leads in {kind} score"
-        if best["score"] >= STRONG
-        else f"has the best {kind} score, a weak one"
-    )
+    """Ablate every head on the `first` prompts, and those that lead in score or effect on all."""
+    table = hooks.ablation_sweep(subject.model, batch[:first], seed=seed, **how)
+    table = table.assign(prompts=first)
+    if first == len(batch):
+        return table
+    leaders = {*heads_of(scored.nlargest(5, "score")), *heads_of(table.nlargest(3, "effect"))}
+    again = hooks.ablation_sweep(subject.model, batch, heads=sorted(leaders), seed=seed, **how)
+    both = pd.concat([again.assign(prompts=len(batch)), table]).drop_duplicates(["layer", "head"])
+    return both.sort_values(["layer", "head"], ignore_index=True)
+
+
+def _roles(scores: pd.DataFrame) -> dict[str, str]:
+    """A phrase for each head that attends strongly by some relation."""
+    strong = scores[(scores["score"] >= STRONG) & (scores["kind"] != "copying")]
+    return {
+        head_name(row): f"has {score_name(row['kind'])} {row['score']:.2f}"
+        for _, row in strong.sort_values("score").iterrows()
+    }
+
+
+def _ablations(
+    report: plots.Report, ranked: pd.DataFrame, roles: dict[str, str], prompts: int
+) -> None:
+    """Set each head's score beside its effect. `ranked` has the heads by falling score."""
+    full, first = ranked[ranked["prompts"] == prompts], ranked["prompts"].min()
+    best, costly = ranked.iloc[0], full.loc[full["effect"].idxmax()]
+    score = score_name(best["kind"])
+    weak = "" if best["score"] >= STRONG else ", which is weak"
     need = (
         "so the model uses it" if best["low"] > 0 else "so there is no evidence that it is needed"
     )
     report.findings.append(
-        f"Head {head_name(best)} {role}: {best['score']:.2f} (chance {best['chance']:.3f}). "
-        f"Ablating it changes the error by {figure_of(best, 'effect'):+.3g} from "
-        f"{best['baseline']:.3g}, {need}."
+        f"Head {head_name(best)} has the best {score}, {best['score']:.2f} (chance "
+        f"{best['chance']:.3f}){weak}. Ablating it changes the error by "
+        f"{figure_of(best, 'effect'):+.3g}, {need}."
     )
+    warn_if_fragile(report, f"The effect of ablating head {head_name(best)}", best)
     if head_name(costly) != head_name(best) and costly["low"] > 0:
+        role = roles.get(head_name(costly), "scores high on none of the measured patterns")
         report.findings.append(
-            f"The head whose loss costs most is {head_name(costly)}: "
-            f"{figure_of(costly, 'effect'):+.3g}, with {kind} score {costly['score']:.2f}."
+            f"The costliest head to ablate is {head_name(costly)}, which {role}. Without it the "
+            f"error changes by {figure_of(costly, 'effect'):+.3g}."
         )
+        warn_if_fragile(report, f"The effect of ablating head {head_name(costly)}", costly)
     top = ranked.head(5)
     report.results["top_heads"] = top[["layer", "head", "kind", "score", "effect"]].to_dict(
         "records"
     )
     report.section(
         "Does the model need them?",
-        f"Each head's {kind} score against the rise in error when it alone is ablated "
-        f"({how['mode']}). Attention alone does not say which head matters.",
-        plots.head_scatter(ranked).update_layout(
-            xaxis_title=f"{kind} score", yaxis_title="rise in error"
-        ),
+        f"Each head's {score} against the rise in error when it alone is ablated, on {first:,} prompts. "
+        + f"The {len(full)} heads that lead in score or effect were then measured on {prompts}, and "
+        "only they are named in the findings. "
+        * bool(first < prompts)
+        + "A head can matter without a high score, because it does another part of the work.",
+        plots.head_scatter(ranked).update_layout(xaxis_title=score, yaxis_title="rise in error"),
     )
-    shown = top.assign(head=top.apply(head_name, axis=1)).rename(columns={"score": f"{kind} score"})
-    report.show(
-        shown[["head", "query", f"{kind} score", "chance", "effect", "low", "high"]], printed=True
-    )
-    return ranked
+    shown = named_heads(top).rename(columns={"score": score, "effect": "rise in error"})
+    report.show(shown[["head", score, "chance", "rise in error", "low", "high"]], printed=True)
 
 
-def _together(
-    report: plots.Report,
-    subject: Subject,
-    batch: Batch,
-    ranked: pd.DataFrame,
-    how: dict[str, Any],
-    seed: int,
-) -> None:
-    """Heads can stand in for each other, so ablate the strong ones at once, beside random sets."""
-    heads = heads_of(ranked)
-    count = min(int((ranked["score"] >= STRONG).sum()), 5)
-    strong, others = heads[:count], heads[count:]
-    if not 2 <= count <= len(others):
-        return
-
-    def errors_without(chosen: list[tuple[int, int]]) -> Float[torch.Tensor, " batch"]:
-        with hooks.ablate(subject.model, chosen, **how):
-            return sequence_errors(read(subject.model, batch), batch)
-
-    orders = [torch.randperm(len(others), generator=seeded("sets", seed, i)) for i in range(5)]
-    at_random = torch.stack([errors_without([others[i] for i in o[:count]]) for o in orders])
-    without = estimate(mean_interval(errors_without(strong), seed))
-    typical = at_random.mean(1).median().item()
-    report.results["ablated_together"] = {"heads": strong, "error": without, "random_sets": typical}
-    report.findings.append(
-        f"With heads {head_names(strong)} ablated together the error is {without}; with "
-        f"{count} random other heads it is {typical:.3g} (median of 5 sets)."
-    )
-
-
-def _composition(
-    report: plots.Report,
-    subject: Subject,
-    batch: Batch,
-    scores: pd.DataFrame,
-    best: pd.Series,
-    how: dict[str, Any],
-) -> None:
-    """Test whether earlier previous-token heads feed the best induction head."""
-    earlier = scores[(scores["kind"] == "previous_token") & (scores["layer"] < best["layer"])]
-    feeders = heads_of(earlier[earlier["score"] >= STRONG])
-    if not feeders or best["score"] < STRONG:
-        return
-    with hooks.ablate(subject.model, feeders, **how):
-        after = hooks.head_scores(subject.model, batch, "induction")
-    row = after[(after["layer"] == best["layer"]) & (after["head"] == best["head"])].iloc[0]
-    verdict = (
-        "they feed it" if row["high"] < best["score"] / 2 else "it does not rest on them alone"
-    )
-    report.results["composition"] = {"feeders": feeders, "induction_score_without": row["score"]}
-    report.findings.append(
-        f"Ablating the earlier previous-token heads ({head_names(feeders)}) takes head "
-        f"{head_name(best)}'s induction score from {best['score']:.2f} to "
-        f"{figure_of(row, 'score'):.2f}, so {verdict}."
-    )
-
-
-def _attention(report: plots.Report, subject: Subject, best: pd.Series, n: int, seed: int) -> None:
-    cfg, task = lens_of(subject.model).cfg, subject.task
+def _explore(report: plots.Report, subject: Subject, best: pd.Series, n: int, seed: int) -> None:
+    task, shape, tables = subject.task, Adapter(subject.model), report.tables
     # The longest prompt whose tokens can be read on an axis and whose maps fit in a page.
-    for shown in reversed([size for size in task.sizes if size <= n]):
-        example = task.sample(1, seed, shown)
-        if example.length <= 48 and cfg.n_layers * cfg.n_heads * example.length**2 <= MAX_WEIGHTS:
+    limit = 10 if isinstance(task, Regression) else n
+    for size in reversed([each for each in task.sizes if each <= min(n, limit)]):
+        examples = task.sample(2, seed, size)
+        if examples.length <= 48 and shape.n_layers * shape.n_heads * examples.length**2 <= 2e6:
             break
-    patterns = torch.cat(list(hooks.collect(subject.model, example, "pattern").values()))
-    places = {key: example.position(key)[0] for _, _, key in example.relations}
-    marks = {name: int(at) for name, at in places.items() if len(at) == 1}
-    outlined = f" Outlined: {' and '.join(marks)}." if marks else ""
+    scores = tables["head_scores"].sort_values(
+        "kind", key=lambda k: k != best["kind"], kind="stable"
+    )
+    slider = (
+        " Drag the slider to change z: the attention moves with it, and the curve shows the "
+        "prediction beside the Bayes answer, with the open head intact and ablated."
+    )
     report.section(
-        "Attention maps",
-        f"One prompt of size {shown}, opened at head {head_name(best)}. Each row is a query and "
-        f"sums to 1.{outlined}",
-        plots.attention_map(
-            patterns,
-            subject.labels(example),
-            marks=marks,
+        "Explore the attention",
+        f"Every head on two prompts of size {size}, opened at head {head_name(best)}. Click a "
+        "thumbnail, or a cell or point in the figures above, to open another head."
+        + slider
+        * (isinstance(task, Regression) and size > 1),
+        plots.attention_explorer(
+            subject.model,
+            examples,
+            scores={"": scores, "ablation effect": tables["ablations"]},
             start=(int(best["layer"]), int(best["head"])),
+            seed=seed,
         ),
     )
 

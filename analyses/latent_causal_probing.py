@@ -2,22 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import pandas as pd
-import torch
 
 import cfinterp
-from analyses._mediation import PAPER_BASELINES, Prober, spread_checkpoints
-from analyses._mediation_views import draw_curves, draw_final, draw_maps, draw_twin
-from analyses._study import StudyOptions, launch
-from analyses._subject import describe, open_run
-from analyses._words import behaviour
-from cfinterp import plots, probes
-from cfinterp.commands import working
-from cfinterp.errors import InputError, require
-from cfinterp.probes.mediation import paper_probes
+from analyses._mediation_views import QUESTION, TERMS, draw_curves, draw_final, draw_maps, draw_twin
+from analyses._study import NameOrModel, StudyOptions, launch, run_study
+from analyses._subject import open_run, run_report
+from analyses._words import report_behaviour
+from cfinterp import experiments, plots
+from cfinterp.commands import announce
+from cfinterp.errors import require
 
+SHOWN = 8
 FIRST = [
     "model",
     "step",
@@ -37,11 +35,11 @@ FIRST = [
 class Options(StudyOptions):
     """Options of this study."""
 
-    model: str = "gridworld"
+    model: NameOrModel = "gridworld"
     """A bundled run or a run folder."""
     train: bool = False
     """Train gridworld-quick, and study that."""
-    twin: str | None = None
+    twin: NameOrModel = None
     """A run trained on a baseline's dynamics. The bundled gridworld has its own: gridworld-cycle."""
     scale: Literal["smoke", "quick", "paper"] = "quick"
     """quick shortens the probes' training. paper runs the whole grid on every checkpoint."""
@@ -49,56 +47,49 @@ class Options(StudyOptions):
     """At the quick scale, also probe about this many of a run folder's checkpoints."""
 
 
+def analyse(model: NameOrModel = "gridworld", **options: Any) -> plots.Report:
+    """Test whether a grid-world model tracks the hidden states of its programs.
+
+    Args:
+        model: A `Run`, or the name of a bundled run or a run folder.
+        **options: Any field of `Options`, such as `twin` or `scale`.
+
+    Returns:
+        The report, with the tables `mediation` and `mediation_curves`.
+    """
+    return run_study(Options, study, model=model, **options)
+
+
 def study(options: Options) -> plots.Report:
     """Run the study."""
     run = open_run(options.model, options, options.train, "gridworld")
-    prober, report = (
-        Prober(run, options.scale, options.seed),
-        plots.Report("Latent causal probing", describe(options.model, run)),
-    )
     require(
         options.checkpoints == 0 or (options.checkpoints > 1 and run.checkpoints),
         "--checkpoints takes 2 or more, and a run folder: a bundled run keeps no checkpoints.",
     )
-    paired = options.twin or (
-        "gridworld-cycle" if options.model == "gridworld" and not options.train else None
-    )
-    twins = _twin(paired, run, prober, options) if paired else {}
-    report.findings.append(behaviour(run.evaluate(1024, options.seed), run.task.typical_n))
+    grid = experiments.GridWorldProbes(run.task, options.scale, options.seed)
+    bundled = run.path == cfinterp.training.find_run("gridworld") and run.step > 0
+    paired = options.twin or ("gridworld-cycle" if bundled else None)
+    twin = open_run(paired, options, task="gridworld") if paired else None
 
-    working("Probing the final weights")
-    features = prober.layer_mean(run)
-    final = prober.mediate(features, dict.fromkeys([*PAPER_BASELINES, *twins]), twins=twins)
-    final = final.assign(model="trained", step=run.step)
-    working("Probing an untrained copy")
-    blank = prober.layer_mean(cfinterp.load(run.path, step=0, device=options.device))
-    untrained = prober.mediate(blank, ["cycle"]).assign(model="untrained", step=0)
-    working("Probing each layer and head")
-    maps = prober.maps(run).assign(model="trained", step=run.step)
-    if run.checkpoints and (options.scale == "paper" or options.checkpoints > 1):
-        steps = (
-            run.checkpoints
-            if options.scale == "paper"
-            else spread_checkpoints(run, options.checkpoints)
-        )
-        curves, source = prober.curves(run, steps), f"Measured now, at the {options.scale} scale."
-    else:
-        curves, source = (
-            run.curves("mediation"),
-            "These curves were measured at the quick scale and stored with the run.",
-        )
-        if options.scale == "paper":
-            earlier = [curves[curves["step"] < run.step]] if len(curves) else []
-            curves = pd.concat([*earlier, prober.curves(run, [run.step])])
-            source = (
-                "The last point was measured now. Any before it were stored, at the quick scale."
-            )
+    announce("Probing the final weights")
+    final = grid.mediate(run, twin=twin).assign(model="trained", step=run.step)
+    announce("Probing the untrained model")
+    untrained = grid.mediate(run.untrained(), ["cycle"]).assign(model="untrained", step=0)
+    announce("Probing each layer")
+    maps = grid.by_component(run).assign(model="trained", step=run.step)
+    curves, source = _curves(grid, run, options)
+
+    report = run_report("Latent causal probing", run)
+    report.introduce(QUESTION)
+    report.define(TERMS)
+    figures = run.task.evaluate(run.model.read_unhooked, 1024, options.seed)
     table = pd.concat([final, untrained, maps], ignore_index=True)
     report.tables["mediation"] = table[list(dict.fromkeys([*FIRST, *table]))]
-
-    draw_final(report, final, untrained, prober.task)
-    if twins:
-        draw_twin(report, final, next(iter(twins)))
+    draw_final(report, final, untrained, grid.task)
+    if twin:
+        draw_twin(report, final, final.dropna(subset="effect")["baseline"].iloc[0])
+    report_behaviour(report, figures, run.task.typical_n)
     if len(curves):
         curves = report.tables["mediation_curves"] = curves.assign(model="trained")
         draw_curves(report, curves, source)
@@ -106,56 +97,36 @@ def study(options: Options) -> plots.Report:
         report.section(
             "Over training", "To probe a run folder's checkpoints too, add --checkpoints 6."
         )
-    draw_maps(report, maps)
-    _viewer(report, prober, next(iter(features.values())))
+    draw_maps(report, maps, run.config.model.recurrent)
+    grids, actions = zip(*(grid.task.written(grid.programs, i) for i in range(SHOWN)), strict=True)
+    markers = grid.programs.latents["markers"][:SHOWN, 0]
+    report.section(
+        "Programs, step by step",
+        f"The first {SHOWN} probe programs, read by a probe that was fitted on the others. On the "
+        "right, shading is the probe's probability of each cell, and the arrow is its likeliest "
+        "heading. # is a rock, and a number counts the markers in a cell, also under the robot.",
+        plots.program_view(grids, actions, grid.read_poses(run, SHOWN), markers=markers),
+    )
     if options.scale == "smoke":
         report.warn("The smoke scale only checks that the study runs. Its figures mean nothing.")
     return report
 
 
-def _twin(name: str, run: cfinterp.Run, prober: Prober, options: Options) -> dict[str, object]:
-    """The twin's features, under the name of the baseline that it was trained on."""
-    twin = open_run(name, options, task="gridworld")
-    require(
-        (twin.config.model, twin.step) == (run.config.model, run.step),
-        f"{name} is no twin of {options.model}: it needs the same architecture and number of steps.",
-    )
-    for baseline, dynamics in prober.dynamics.items():
-        if twin.config.task == cfinterp.Config(prober.task).override(dynamics=dynamics).task:
-            return {baseline: prober.layer_mean(twin)}
-    raise InputError(
-        f"{name} is no twin of {options.model}: its task must be the same but for the dynamics of a "
-        f"baseline, such as --task.dynamics {' '.join(prober.dynamics['cycle'])}."
-    )
-
-
-def _viewer(report: plots.Report, prober: Prober, features: torch.Tensor) -> None:
-    """One program, read by probes that were calibrated on the other programs' bound steps."""
-    rows = (prober.bound & (prober.groups > 0)).to(features.device)
-    labels = {name: prober.labels[name][rows] for name in ("cell", "heading")}
-    probe = paper_probes(int(rows.sum()), examples=prober.scale.examples["main"])["mlp1"]
-    bank = probes.fit_bank(
-        features[rows],
-        labels,
-        probe=probe,
-        control=None,
-        groups=prober.groups[rows.cpu()],
-        seed=prober.seed,
-    )
-    steps, chances = prober.task.n_probe, []
-    for name, count in (("cell", prober.task.side**2), ("heading", 4)):
-        fitted = bank.get(name)
-        chances.append(torch.zeros(steps, count))
-        chances[-1][:, list(fitted.classes or ())] = (
-            fitted.outputs(features[:steps]).softmax(-1).cpu()
-        )
-    report.section(
-        "One program, step by step",
-        "The first probe program. On the right, shading is the probe's probability of each cell and "
-        "the arrow its likeliest heading. # is a rock and a number counts markers.",
-        plots.program_view(
-            *prober.task.written(prober.batch), chances[0][..., None] * chances[1][:, None]
-        ),
+def _curves(
+    grid: experiments.GridWorldProbes, run: cfinterp.Run, options: Options
+) -> tuple[pd.DataFrame, str]:
+    """The measurements over training, and a sentence on where they come from."""
+    paper, stored = options.scale == "paper", run.curves("mediation")
+    if run.checkpoints and (paper or options.checkpoints):
+        announce("Probing the checkpoints")
+        curves = grid.over_training(run, run.checkpoints if paper else options.checkpoints)
+        return curves, f"They were measured now, at the {options.scale} scale."
+    if not paper:
+        return stored, "They were measured at the quick scale and stored with the run."
+    earlier = [stored[stored["step"] < run.step]] if len(stored) else []
+    return (
+        pd.concat([*earlier, grid.over_training(run, [run.step])]),
+        "The last point was measured now. Any before it were stored, at the quick scale.",
     )
 
 

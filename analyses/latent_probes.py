@@ -2,22 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
-import torch
 
-import cfinterp
-from analyses._study import launch
-from analyses._subject import ModelOptions, describe, open_run
+from analyses._study import NameOrModel, launch, run_study
+from analyses._subject import ModelOptions, open_run, run_report
 from analyses._words import figure_of
-from cfinterp import hooks, plots, probes
-from cfinterp.activations import Activations
-from cfinterp.commands import working
-from cfinterp.errors import require
-from cfinterp.hooks.sites import sites_of
-from cfinterp.tasks import Batch
+from cfinterp import experiments, plots
+from cfinterp.commands import announce
 
-SITES = ("resid_pre", "z", "mlp_out", "resid_post")
 ROWS = 4096
 MARGIN = 0.1
 """A latent is readable where its interval clears the control and the untrained copy by this."""
@@ -33,115 +27,132 @@ class Options(ModelOptions):
     """ridge, logistic, nuclear, mlp or one you registered. By default ridge or logistic."""
 
 
+def analyse(model: NameOrModel = "regression", **options: Any) -> plots.Report:
+    """Probe every layer, head and position of a run for its task's latent variables.
+
+    Args:
+        model: A `Run`, or the name of a bundled run or a run folder.
+        **options: Any field of `Options`, such as `prompts`, `n` or `probe`.
+
+    Returns:
+        The report, with the table `probes`.
+    """
+    return run_study(Options, study, model=model, **options)
+
+
 def study(options: Options) -> plots.Report:
     """Run the study."""
     run = open_run(options.model, options, options.train)
     task, n = run.task, run.task.typical_n if options.n is None else options.n
     glance = task.sample(64, options.seed, n)
     places = [name for name, latents in task.probe_targets(glance).items() if latents]
-    require(
-        places,
-        f"The {task.name} task has nothing to probe. Give its batches latents and positions.",
-    )
-    widest = max(glance.position(name).shape[1] for name in places)
+    widest = max((glance.position(name).shape[1] for name in places), default=1)
     size = max(ROWS // widest, 600) if options.prompts is None else options.prompts
-    batch = task.sample(size, options.seed, n)
-    targets, tables = task.probe_targets(batch), []
-    untrained = cfinterp.load(run.path, step=0, device=options.device)
-    for label, model in (("trained", run.model), ("untrained", untrained.model)):
-        working(f"Probing the {label} model")
-        for name, acts in _collect(model, batch, places).items():
-            tables.append(
-                probes.fit(acts, targets[name], probe=options.probe, model=label, seed=options.seed)
-            )
-    report = plots.Report(
-        "Latent probes", f"{describe(options.model, run)}; {size:,} prompts of size {n}"
+    batch, tables = task.sample(size, options.seed, n), []
+    for label, each in (("trained", run), ("untrained", run.untrained())):
+        announce(f"Probing the {label} model")
+        found = experiments.probe_latents(each, batch, probe=options.probe, seed=options.seed)
+        tables.append(found.assign(model=label))
+    report = run_report("Latent probes", run, f"{size:,} prompts of size {n}")
+    report.introduce(
+        "This report asks where the model holds the task's latent variables, those that the prompt "
+        f"does not show. A variable counts as readable where a probe's interval lies {MARGIN} above "
+        "both its control and the same probe on the untrained model. A probe shows that a variable "
+        "is there, and not that the model uses it."
     )
+    report.define({"control": "The same probe, fitted to shuffled labels."})
     report.tables["probes"] = table = pd.concat(tables, ignore_index=True)
-    _draw(report, table)
+    _draw(report, table, "hidden state" if run.config.model.recurrent else "residual stream")
     return report
 
 
-def _collect(
-    model: cfinterp.models.Model, batch: Batch, places: list[str]
-) -> dict[str, Activations]:
-    """Every named position from one pass. Only layer 0's resid_pre is not also a resid_post."""
-    sites = [site for site in SITES if site in sites_of(model.lens)]
-    spots = [batch.position(name) for name in places]
-    whole, start, parts = hooks.collect(model, batch, sites, torch.cat(spots, 1)), 0, {}
-    for name, spot in zip(places, spots, strict=True):
-        own = (
-            slice(start, start := start + spot.shape[1])
-            if batch.positions[name].ndim > 1
-            else (start := start + 1) - 1
-        )
-        kept = {key: t[:, own] for key, t in whole.items() if key[0] != "resid_pre" or key[1] == 0}
-        parts[name] = Activations(kept, whole.mask[:, own], name)
-    return parts
-
-
-def _draw(report: plots.Report, table: pd.DataFrame) -> None:
+def _draw(report: plots.Report, table: pd.DataFrame, where: str) -> None:
     stream = table[table["site"].str.startswith("resid")]
-    stream = stream.assign(blocks=stream["layer"] + (stream["site"] == "resid_post"))
-    keys = ["target", "position", "blocks"]
+    late = stream["site"] == "resid_post"
+    stream = stream.assign(
+        blocks=stream["layer"] + late,
+        after=("layer " + stream["layer"].astype(str)).where(late, "embedding"),
+    ).sort_values("blocks", kind="stable")
+    keys = ["target", "position", "after"]
     trained, untrained = (stream[stream["model"] == name] for name in ("trained", "untrained"))
-    both = trained.merge(
-        untrained[[*keys, "score"]].rename(columns={"score": "untrained"}), on=keys
-    )
+    both = trained.join(untrained.set_index(keys)["score"].rename("untrained"), on=keys)
     both["readable"] = both["low"] > both[["control", "untrained"]].max(axis=1) + MARGIN
-    first = both[both["readable"]].sort_values("blocks", kind="stable").drop_duplicates(keys[:2])
-    report.results["first_readable"] = first[[*keys, "score", "untrained"]].to_dict("records")
+    first = both[both["readable"]].drop_duplicates(keys[:2])
+    report.results["first_readable"] = first[[*keys, "blocks", "score", "untrained"]].to_dict(
+        "records"
+    )
+    best = both.sort_values("score", ascending=False).drop_duplicates("target").set_index("target")
+    best = best.loc[table["target"].unique()].reset_index()
+    report.section(
+        "The best place for each variable", f"Where in the {where} each variable is read best."
+    )
+    report.show(
+        best[[*keys, "metric", "score", "low", "high", "untrained", "control"]],
+        printed=True,
+        columns={
+            "target": "The latent variable.",
+            "position": "The token whose activations are probed.",
+            "after": "The layer whose output is probed. Layers are counted from 0.",
+            "score": "The probe's result on held-out prompts, by the metric: r2 is R².",
+        },
+    )
+
     inner = table[(table["model"] == "trained") & ~table["site"].str.startswith("resid")]
     inner = inner.assign(
         part=("head " + inner["head"].astype(str)).where(inner["site"] == "z", "MLP")
     )
-
-    for place, (target, rows) in enumerate(both.groupby("target", sort=False)):
-        metric = "R²" if rows["metric"].iloc[0] == "r2" else "accuracy"
-        found = [
-            f"at {row['position']} after {row['blocks']} block{'s' * (row['blocks'] != 1)} "
-            f"({metric} {figure_of(row, 'score'):.2f}, untrained {row['untrained']:.2f})"
-            for _, row in first[first["target"] == target].iterrows()
-        ]
-        best = rows.loc[rows["score"].idxmax()]
-        text = f"{target} first becomes readable in the residual stream {'; '.join(found)}."
-        if not found:
-            text = (
-                f"For {target}, no interval in the residual stream is {MARGIN} above both the control "
-                f"and the untrained copy. Its best {metric} there is {figure_of(best, 'score'):.2f}, "
-                f"untrained {best['untrained']:.2f}."
-            )
+    parts = [
+        word for site, word in (("z", "head"), ("mlp_out", "MLP")) if site in set(inner["site"])
+    ]
+    for place, (_, peak) in enumerate(best.iterrows()):
+        target, metric = peak["target"], "R²" if peak["metric"] == "r2" else "accuracy"
+        text = _finding(first[first["target"] == target], peak, metric, where)
         if place < 2:
             report.findings.append(text)
+        rows = both[both["target"] == target]
         control = rows.assign(model="control", score=rows["control"], low=None, high=None)
         lines = pd.concat([stream[stream["target"] == target], control])
-        figures = [
-            plots.curves(
-                lines,
-                "blocks",
-                "score",
-                line="model",
-                panel="position",
-                references={"control"},
-                columns=4,
-            ).update_yaxes(matches="y")
-        ]
-        if len(inner):
-            own = inner[inner["target"] == target]
-            figures.append(
-                plots.heatmap(own, x="part", panel="position", limits=(0.0, 1.0), columns=4)
-            )
         report.section(
             str(target),
-            f"{text} Held-out {metric} along the residual stream, then in each head and MLP.",
-            *figures,
+            f"{text} The curves follow the {where}, with a panel for each token.",
+            plots.curves(
+                lines.rename(columns={"score": metric}),
+                "after",
+                metric,
+                line="model",
+                references={"control"},
+                panel="position",
+                columns=4,
+            ).update_yaxes(matches="y"),
         )
-    best = both.sort_values("score", ascending=False).drop_duplicates("target").sort_index()
-    report.section(
-        "The best place for each latent", "In the residual stream, after that many blocks."
-    )
-    report.show(
-        best[[*keys, "metric", "score", "low", "high", "untrained", "control"]], printed=True
+        if parts:
+            own = inner[inner["target"] == target].rename(columns={"score": metric})
+            report.paragraph(
+                f"The same probe on the output of each {' and '.join(parts)}:",
+                plots.heatmap(
+                    own, metric, x="part", panel="position", limits=(0.0, 1.0), columns=2
+                ),
+            )
+
+
+def _finding(first: pd.DataFrame, peak: pd.Series, metric: str, where: str) -> str:
+    found = [
+        f"at {row['position']} after {row['after'].replace('embedding', 'the embedding')} "
+        f"({metric} {figure_of(row, 'score'):.2f}, untrained {row['untrained']:z.2f})"
+        for _, row in first.iterrows()
+    ]
+    if found:
+        return f"{peak['target']} first becomes readable in the {where} {'; '.join(found)}."
+    if peak["low"] > peak["control"] + MARGIN:
+        return (
+            f"{peak['target']} can be read from the {where} ({metric} {figure_of(peak, 'score'):.2f}), "
+            f"but not clearly better than from the untrained model ({peak['untrained']:z.2f}), so it "
+            "is no evidence of what training added."
+        )
+    return (
+        f"For {peak['target']}, no interval in the {where} is {MARGIN} above both the control and "
+        f"the untrained model. Its best {metric} there is {figure_of(peak, 'score'):.2f}, against "
+        f"{peak['untrained']:z.2f} untrained."
     )
 
 

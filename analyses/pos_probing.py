@@ -3,24 +3,29 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from analyses._study import StudyOptions, launch
+from analyses._introduction import token_row
+from analyses._study import NameOrModel, StudyOptions, launch, run_study
 from analyses._subject import open_subject
-from analyses._treebank import Sentence, read_conllu, read_sample, word_vectors
 from analyses._words import figure_of
-from cfinterp import plots, probes
-from cfinterp.commands import working
+from cfinterp import experiments, hooks, plots, probes
+from cfinterp.commands import announce
 from cfinterp.errors import require
+
+SAMPLE = Path(__file__).parent / "stored" / "tagged_sample.txt"
+Sentence = tuple[tuple[str, ...], ...]
+"""A sentence's words, and then their tags."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(StudyOptions):
     """Options of this study."""
 
-    model: str = "google-bert/bert-base-uncased"
+    model: NameOrModel = "google-bert/bert-base-uncased"
     """A Hugging Face id or folder."""
     train_file: Path | None = None
     """A CoNLL-U file to fit on. Without files, a small built-in sample is used."""
@@ -30,54 +35,82 @@ class Options(StudyOptions):
     """The probe's inverse penalty. Of several, each layer's is chosen on a tenth of the training file."""
 
 
+def analyse(model: NameOrModel = "google-bert/bert-base-uncased", **options: Any) -> plots.Report:
+    """Probe each layer of a text model for parts of speech.
+
+    Args:
+        model: A TransformerLens model, or a Hugging Face id or folder.
+        **options: Any field of `Options`, such as `train_file` and `test_file`.
+
+    Returns:
+        The report, with the table `probes`.
+    """
+    return run_study(Options, study, model=model, **options)
+
+
 def study(options: Options) -> plots.Report:
     """Run the study."""
     probe, (train, test) = probes.Logistic(options.c), _sentences(options)
     subject = open_subject(options.model, options)
-    require(subject.run is None, f"{options.model} reads no text. Give a Hugging Face model.")
+    require(subject.run is None, f"{subject.name} reads no text. Give a Hugging Face model.")
     parts = ["train"] * len(train) + ["test"] * len(test)
     if len(options.c) > 1:
         for index in np.random.default_rng(options.seed).permutation(len(train))[::10]:
             parts[index] = "validation"
-    sentences = train + test
-    lengths = [len(sentence.words) for sentence in sentences]
-    working(f"Reading {sum(lengths):,} words")
-    features = word_vectors(subject.model, sentences)
-    working("Fitting probes")
+    sentences = [*train, *test]
+    lengths = [len(words) for words, _ in sentences]
+    announce(f"Reading {sum(lengths):,} words")
+    vectors = hooks.word_vectors(subject.model, [words for words, _ in sentences])
+    features = {("resid", depth): each for depth, each in enumerate(vectors.values())}
+    announce("Fitting probes")
     table = probes.fit(
         features,
-        {"upos": [tag for sentence in sentences for tag in sentence.tags]},
+        {"upos": [tag for _, tags in sentences for tag in tags]},
         probe=probe,
         metrics=["accuracy", "selectivity"],
         groups=np.repeat(np.arange(len(sentences)), lengths),
-        types=[word.lower() for sentence in sentences for word in sentence.words],
+        types=[word.lower() for words, _ in sentences for word in words],
         split=np.repeat(parts, lengths),
-        model=options.model,
+        model=subject.name,
         seed=options.seed,
     )
-    report = plots.Report(
+    report = subject.report(
         "Part-of-speech probes",
-        f"{subject}; {len(train):,} sentences to fit, {len(test):,} to score",
+        f"{len(train):,} sentences to fit, {len(test):,} to score",
+        with_task=False,
     )
+    report.introduce(
+        "This report asks which layers of a text model hold each word's part of speech, such as noun "
+        "or verb. A logistic probe predicts the tag from the word's vector, which is the mean over "
+        "its pieces. A probe can also do well by remembering words, so it is given a control task "
+        "too, in which each distinct word has one random tag (Hewitt and Liang 2019).",
+        token_row(*test[0]),
+    )
+    report.define({"selectivity": "The accuracy on the real tags minus that on the control task."})
     if options.train_file is None:
         report.warn(
             f"This ran on the built-in sample of {len(sentences)} model-labelled sentences, which "
             "only shows the method. For figures to quote, give --train-file and --test-file."
         )
-    report.tables["probes"] = table
+    # The column `layer` counts the layers that a vector has passed through.
+    names = [f"layer {depth - 1}" if depth else "embedding" for depth in table["layer"]]
+    report.tables["probes"] = table = table.assign(after=names)
     _draw(report, table)
     return report
 
 
-def _sentences(options: Options) -> tuple[list[Sentence], list[Sentence]]:
+def _sentences(options: Options) -> tuple[Sequence[Sentence], Sequence[Sentence]]:
     if options.train_file is not None and options.test_file is not None:
-        train, test = read_conllu(options.train_file), read_conllu(options.test_file)
+        train, test = map(experiments.read_conllu, (options.train_file, options.test_file))
         require(train != test, "The two files hold the same sentences. Score on held-out ones.")
         return train, test
     require(
         not (options.train_file or options.test_file), "Give --train-file and --test-file together."
     )
-    sample = read_sample()
+    lines = [line for line in SAMPLE.read_text("utf-8").splitlines() if not line.startswith("#")]
+    sample = [
+        tuple(zip(*(pair.split("/") for pair in line.split()), strict=True)) for line in lines
+    ]
     return [s for index, s in enumerate(sample) if index % 3], sample[::3]
 
 
@@ -95,12 +128,12 @@ def _draw(report: plots.Report, table: pd.DataFrame) -> None:
         else "shows no clear change"
     )
     report.findings += [
-        f"Accuracy peaks at layer {best['layer']}: {figure_of(best, 'score'):.3f}, against "
-        f"{best['control']:.3f} on the control task.",
+        f"Accuracy peaks after {best['after'].replace('embedding', 'the embedding')}: "
+        f"{figure_of(best, 'score'):.3f}, against {best['control']:.3f} on the control task.",
         f"Selectivity {trend} with depth, from {figure_of(first, 'score'):.3f} at the embedding to "
-        f"{figure_of(last, 'score'):.3f} at layer {last['layer']}.",
+        f"{figure_of(last, 'score'):.3f} after {last['after']}.",
     ]
-    shown = accuracy[["layer", "score", "low", "high", "control"]].rename(
+    shown = accuracy[["layer", "after", "score", "low", "high", "control"]].rename(
         columns={"score": "accuracy"}
     )
     shown = shown.assign(selectivity=selectivity["score"].to_numpy())
@@ -108,18 +141,24 @@ def _draw(report: plots.Report, table: pd.DataFrame) -> None:
     control = accuracy.assign(line="control task", score=accuracy["control"], low=None, high=None)
     report.section(
         "Accuracy and selectivity by layer",
-        "Layer 0 is the embedding. The control task gives each word type one random tag, so a probe "
-        "can learn it only by remembering words. Selectivity is the gap between the two.",
+        "A probe on the embedding and on the output of each layer, scored on held-out sentences.",
         plots.curves(
             pd.concat([table.assign(line="tags"), control]),
-            "layer",
+            "after",
             "score",
             line="line",
             panel="metric",
             references={"control task"},
         ),
     )
-    report.show(shown, printed=True)
+    report.show(
+        shown.drop(columns="layer"),
+        printed=True,
+        columns={
+            "after": "The layer whose output is probed. Layers are counted from 0.",
+            "control": "The accuracy on the control task.",
+        },
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -8,10 +8,7 @@ from benchmarks.training import late_step, plain_loop
 from cfinterp import load
 from cfinterp.commands import command
 from cfinterp.devices import resolve_device
-from cfinterp.training import PRESETS
-from cfinterp.training.distributed import Team
-from cfinterp.training.run import bundled_names
-from cfinterp.training.trainer import Trainer
+from cfinterp.training import PRESETS, Trainer, bundled_names
 
 SWITCHES = {
     "everything on": {},
@@ -46,7 +43,7 @@ def main(
 
     config = PRESETS["regression-5d"].override(**{"d_model": 192, "batch_size": 128} | small)
     step = median_seconds(late_step(config, target).step, repeats)
-    trainer = Trainer(config.override(steps=max(int(0.8 * seconds / step), 1)), Team(target))
+    trainer = Trainer(config.override(steps=max(int(0.8 * seconds / step), 1)), target)
     taken, _ = timed(lambda: [trainer.step() for _ in range(trainer.config.steps)])
     with torch.no_grad():
         share = trainer.task.evaluate(trainer.model.read_unhooked, 4096)["share"]

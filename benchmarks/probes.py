@@ -15,12 +15,9 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 from torch import nn
 
-from analyses._treebank import read_conllu, word_vectors
 from benchmarks.timing import median_seconds, show, timed
-from cfinterp import hooks, load, probes
+from cfinterp import experiments, hooks, load, probes
 from cfinterp.models import load_pretrained
-from cfinterp.probes.fields import Field
-from cfinterp.probes.search_space import DEFAULTS, draw_settings
 
 
 def against_scikit_learn(
@@ -61,7 +58,11 @@ def one_at_a_time(probe: Any, x: torch.Tensor, y: torch.Tensor) -> None:
     linear = isinstance(probe, probes.Nuclear)
     with torch.random.fork_rng():
         last = nn.Linear(768 if linear else probe.hidden[0], 17)
-        first = [] if linear else [nn.Linear(768, probe.hidden[0]), nn.ReLU()]
+        first = (
+            []
+            if linear
+            else [nn.Dropout(probe.dropout), nn.Linear(768, probe.hidden[0]), nn.ReLU()]
+        )
         net = nn.Sequential(*first, nn.Dropout(probe.dropout), last)
         optimizer = torch.optim.Adam(net.parameters(), 0.001)
         for rows in torch.randperm(3000).split(32):
@@ -86,11 +87,16 @@ def default_grid() -> dict[str, Any]:
     x = (random.normal(size=(5000, 768)) + 0.15 * random.normal(size=(17, 768))[y]).astype(
         np.float32
     )
-    schedule = {"batch_size": 32, "epochs": 25, "lr": 0.001}
-    grid = [
-        p
-        for cls, space in DEFAULTS.items()
-        for p in draw_settings(cls, Field(space, Path()), 50, schedule, 0)
+    schedule: dict[str, Any] = {"batch_size": 32, "epochs": 25, "lr": 0.001}
+    shares = np.random.default_rng(0).uniform(size=50).tolist()
+    penalties = [0.0, *np.exp2(np.linspace(-10, 3, 49)).tolist()]
+    widths = np.exp2(np.linspace(2, 4.99, 50)).astype(int).tolist()
+    grid: list[Any] = [
+        probes.Nuclear(penalty=penalty, dropout=0.51 * share, **schedule)
+        for penalty, share in zip(penalties, shares, strict=True)
+    ] + [
+        probes.MLP(hidden=(width,), dropout=share / 2, input_dropout=share / 2, **schedule)
+        for width, share in zip(widths, shares, strict=True)
     ]
     metrics = ["accuracy", "selectivity", "hypervolume"]
     fast, _ = timed(
@@ -134,8 +140,9 @@ def main(conllu: Path | None = None, grid: bool = True) -> None:
         ),
     ]
     if conllu is not None:
-        sentences = read_conllu(conllu)
-        layers = word_vectors(load_pretrained("google-bert/bert-base-uncased", "cpu"), sentences)
+        sentences = experiments.read_conllu(conllu)
+        bert = load_pretrained("google-bert/bert-base-uncased", "cpu")
+        layers = hooks.word_vectors(bert, [sentence.words for sentence in sentences])
         tags = np.array([tag for sentence in sentences for tag in sentence.tags])
         arrays = {site: tensor.numpy() for site, tensor in layers.items()}
         rows.append(

@@ -9,9 +9,7 @@ import numpy as np
 
 from benchmarks.timing import show, timed
 from cfinterp import hooks, load, probes
-from cfinterp.training import PRESETS
-from cfinterp.training.distributed import Team
-from cfinterp.training.trainer import Trainer
+from cfinterp.training import PRESETS, Trainer
 
 SIZES = {
     "training step, by batch": 16,
@@ -26,9 +24,7 @@ def prepare(case: str, size: int) -> Callable[[], Any]:
     """The work, with its input made."""
     run, sites = load("regression", device="cpu"), ["resid_post", "z"]
     if case.startswith("training"):
-        trainer = Trainer(
-            PRESETS["regression-quick"].override(batch_size=size), Team(run.model.device)
-        )
+        trainer = Trainer(PRESETS["regression-quick"].override(batch_size=size), run.model.device)
         trainer.done = 2000
         return lambda: [trainer.step() for _ in range(10)]
     if case == "logistic bank":

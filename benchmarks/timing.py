@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from cfinterp.devices import describe_device, resolve_device
-from cfinterp.plots.report import print_table
+from cfinterp.plots import print_table
 
 T = TypeVar("T")
 

@@ -12,23 +12,20 @@ from benchmarks.timing import median_seconds, show, timed
 from cfinterp import Config
 from cfinterp.devices import resolve_device, seeded
 from cfinterp.models import Model
-from cfinterp.models.lens import lens_parameters
-from cfinterp.tasks.batch import take
-from cfinterp.training import PRESETS
-from cfinterp.training.distributed import Team
-from cfinterp.training.trainer import Trainer
+from cfinterp.training import PRESETS, Trainer
 
 
 def plain_loop(config: Config, device: torch.device) -> tuple[Model, Callable[[], None]]:
     """One query a sequence, batch 64, Adam at 0.0001, float32, and TransformerLens's own pass."""
     task, generator = config.task.to(device), seeded("plain", device=device)
     model = Model(config.model, task.spec).to(device)
-    weights = [w for w in lens_parameters(model.lens).values() if w.requires_grad]
+    weights = [w for w in model.lens.parameters() if w.requires_grad]
     optimizer = torch.optim.Adam([*dict.fromkeys(weights), *model.fused.read_in.parameters()], 1e-4)
 
     def step() -> None:
         batch = task.generate(64, generator)
-        task.loss(take(model(batch), batch.read_at), batch, 1.0).backward()
+        outputs = model(batch)[torch.arange(len(batch), device=device), batch.read_at]
+        task.loss(outputs, batch, 1.0).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -37,7 +34,7 @@ def plain_loop(config: Config, device: torch.device) -> tuple[Model, Callable[[]
 
 def late_step(config: Config, device: torch.device) -> Trainer:
     """A trainer past its curriculum, so that its steps are of full length."""
-    trainer = Trainer(config, Team(device))
+    trainer = Trainer(config, device)
     trainer.done = config.steps * 3 // 4
     return trainer
 
@@ -99,7 +96,7 @@ def main(device: str = "auto", race: bool = True) -> None:
     whole = median_seconds(lambda: [paths.step() for _ in range(16 * count)], 1) / 16
     print(f"Making data takes {median_seconds(draw, 16) / whole:.0%} of an sde step.\n")
     if race:
-        ours = Trainer(config, Team(target))
+        ours = Trainer(config, target)
         allowed, _ = timed(lambda: [ours.step() for _ in range(config.steps)])
         (model, plain), start = plain_loop(config, target), time.perf_counter()
         while time.perf_counter() < start + allowed:

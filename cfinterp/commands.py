@@ -10,10 +10,19 @@ import torch
 
 from cfinterp.errors import DivergenceError, InputError
 
+__all__ = ["announce", "command"]
+
 
 @contextlib.contextmanager
 def command(interrupted: str = "Interrupted.") -> Iterator[None]:
-    """Exit with 2 on bad input, 1 on a failure that the user can mend, and 130 on Ctrl-C."""
+    """Exit with 2 on bad input, 1 on a failure that the user can mend, and 130 on Ctrl-C.
+
+    Args:
+        interrupted: What to print after Ctrl-C.
+
+    Returns:
+        A context manager to put around a command's work.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every terminal has θ
         sys.stdout.reconfigure(errors="replace")
     try:
@@ -28,11 +37,19 @@ def command(interrupted: str = "Interrupted.") -> Iterator[None]:
         if not (exhausted or "DefaultCPUAllocator" in str(error)):  # which has no class of its own
             raise
         sys.exit("error: Out of memory. Use a smaller model, batch or sample.")
-    except KeyboardInterrupt:
-        print(f"\n{interrupted}", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        print(f"\n{interrupted}", *getattr(stop, "__notes__", ()), file=sys.stderr)
         sys.exit(130)
 
 
-def working(text: str) -> None:
-    """Say what a command is busy with."""
+def announce(text: str) -> None:
+    """Say on standard error what a command is busy with.
+
+    Args:
+        text: The stage that starts now, such as "Evaluating".
+    """
     print(f"{text} ...", file=sys.stderr, flush=True)
+
+
+working = announce
+"""Its former name, for programs that import it."""

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+__all__ = ["DivergenceError", "InputError", "require", "require_choice"]
+
 
 class InputError(ValueError):
     """Input that cannot be used. The message names the cause and the remedy."""
@@ -13,7 +15,12 @@ class DivergenceError(RuntimeError):
 
 
 def require(condition: object, message: str) -> None:
-    """Raise `InputError(message)` unless `condition` holds."""
+    """Raise `InputError(message)` unless `condition` holds.
+
+    Args:
+        condition: Anything with a truth value.
+        message: The cause and the remedy.
+    """
     if not condition:
         raise InputError(message)
 
@@ -28,7 +35,14 @@ def unknown(what: str, name: object, choices: Iterable[object], hint: str = "") 
 
 
 def require_choice(what: str, name: object, choices: Iterable[object], hint: str = "") -> None:
-    """Raise the `unknown` error unless `name` is among `choices`."""
+    """Raise an `InputError` that suggests the nearest choice, unless `name` is among `choices`.
+
+    Args:
+        what: The kind of thing, such as "site".
+        name: What was asked for.
+        choices: What there is.
+        hint: A further sentence for the message.
+    """
     listed = list(choices)
     if name not in listed:
         raise unknown(what, name, listed, hint)

@@ -1,6 +1,6 @@
 """Reading users' text files, and writing files that are never seen half-written."""
 
-import codecs
+import io
 import json
 import math
 import os
@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import webencodings
 
 from cfinterp.errors import InputError, require
+
+__all__ = ["read_text", "write_atomic"]
 
 
 def check_file(path: Path, max_bytes: int) -> None:
@@ -24,18 +27,31 @@ def check_file(path: Path, max_bytes: int) -> None:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """A file's text: UTF-8, or UTF-16 with a byte-order mark, with any line endings."""
+    """Read a text file as people save it.
+
+    Args:
+        path: A file in UTF-8, or in UTF-16 with a byte-order mark.
+        max_bytes: A larger file is refused unread.
+
+    Returns:
+        Its text, with every kind of line ending as a line feed.
+    """
     check_file(path, max_bytes)
-    with path.open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     try:
-        return path.read_text("utf-16" if wide else "utf-8-sig")
+        return io.StringIO(
+            webencodings.decode(path.read_bytes(), "utf-8", "strict")[0], None
+        ).read()
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
 
 def write_atomic(path: Path, content: str | bytes) -> None:
-    """Write `content` beside `path`, flush it to disk, and rename it into place."""
+    """Write a file that is never seen half-written: beside its place first, then renamed into it.
+
+    Args:
+        path: The file. Its folder is made if it is missing.
+        content: Text, which is written as UTF-8, or bytes.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -44,6 +60,10 @@ def write_atomic(path: Path, content: str | bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:  # a full disk's error names no file, and others name the partial one
+        raise OSError(
+            error.errno, f"{error.strerror}, so this was not written", str(path)
+        ) from None
     finally:
         partial.unlink(missing_ok=True)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import reprlib
 import typing
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
@@ -10,6 +11,8 @@ import numpy as np
 import typeguard
 
 from cfinterp.errors import InputError, require, require_choice
+
+__all__ = ["check_types"]
 
 T = TypeVar("T")
 
@@ -26,25 +29,44 @@ def build(cls: type[T], values: Mapping[str, Any], what: str) -> T:
     return cls(**values)
 
 
+def checked(value: Any, hint: Any) -> Any:
+    """`value`, if it is of the type `hint` and finite. The error's text starts with "must"."""
+    try:
+        typeguard.check_type(value, hint)
+        fits = not (isinstance(value, bool) and hint in (int, float))
+    except typeguard.TypeCheckError:
+        fits = False
+    wanted = hint.__name__ if type(hint) is type else hint
+    require(fits, f"must be of type {wanted}, not {reprlib.repr(value)}.")
+    if isinstance(value, float):
+        require(math.isfinite(value), f"must be a finite number, not {value}.")
+    return value
+
+
 def check_types(options: Any) -> None:
-    """Hold each field against its annotation. Lists become tuples and NumPy scalars plain."""
-    hints = typing.get_type_hints(type(options))
+    """Hold each field against its annotation. Lists become tuples and NumPy scalars plain.
+
+    Args:
+        options: An instance of a dataclass, which may be frozen.
+    """
+    kind = type(options)
+    if "_hints" not in vars(kind):  # kept on the class, which a sweep may send without its module
+        kind._hints = typing.get_type_hints(kind)
     for name in field_names(options):
-        value, hint = getattr(options, name), hints[name]
+        value, hint = getattr(options, name), kind._hints[name]
         if isinstance(value, list):
             value = tuple(value)
         elif isinstance(value, np.generic):
             value = value.item()
+        if isinstance(value, bool) and hint in (int, float):
+            value = int(value)
         object.__setattr__(options, name, value)
         if typing.get_origin(hint) is Literal:
             require_choice(name, value, typing.get_args(hint))
         try:
-            typeguard.check_type(value, hint)
-        except typeguard.TypeCheckError:
-            wanted = hint.__name__ if type(hint) is type else hint
-            raise InputError(f"{name} must be of type {wanted}, not {value!r}.") from None
-        if isinstance(value, float):
-            require(math.isfinite(value), f"{name} must be a finite number, not {value}.")
+            checked(value, hint)
+        except InputError as error:
+            raise InputError(f"{name} {error}") from None
 
 
 def at_least(options: Any, minimum: float, *names: str) -> None:

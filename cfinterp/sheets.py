@@ -1,11 +1,11 @@
 """Delimited text as people save it: any common separator, title rows, blank rows, decimal commas."""
 
-import collections
 import csv
 import io
 import itertools
 import math
 import re
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,7 +20,10 @@ Row = tuple[int, list[str]]
 class Sheet:
     """A file's rows, from its header or first row of data on. Cells stay text until asked for."""
 
-    def __init__(self, path: Path, max_bytes: int, separators: str = "\t;|, ") -> None:
+    def __init__(
+        self, path: Path, max_bytes: int, separators: str = "\t;|, ", keep_spaces: bool = False
+    ) -> None:
+        self._keep_spaces = keep_spaces
         self.path, self._text = path, read_text(path, max_bytes)
         require("\0" not in self._text, f"{path} is not a text file. Save it as CSV in UTF-8.")
         declared = re.match(r"sep=(.)\n", self._text)
@@ -29,18 +32,18 @@ class Sheet:
         self._commas_are_decimal = False
         self.separator, self.width = separators[0], 1
         for separator in declared[1] if declared else separators:
-            sample = itertools.islice(self._split(separator), 40)
-            widths = collections.Counter(len(cells) for _, cells in sample)
-            require(widths, f"{path} has no rows. Check that it was saved.")
-            width = max(widths, key=lambda each: (widths[each], each))
-            if width > 1:
-                self.separator, self.width = separator, width
+            sample = [cells for _, cells in itertools.islice(self._split(separator), 40)]
+            require(sample, f"{path} has no rows. Check that it was saved.")
+            if max(statistics.multimode(map(len, sample))) > 1:
+                filled = (sum(map(bool, cells)) for cells in sample)
+                self.separator, self.width = separator, max(statistics.multimode(filled))
                 break
 
     def __iter__(self) -> Iterator[Row]:
         def is_title(row: Row) -> bool:
-            filled = sum(map(bool, row[1]))
-            return self.width > 1 and (filled == 1 or (filled == 2 and self.width > 4))
+            filled = [cell for cell in row[1] if cell]
+            few = len(filled) == 1 < self.width or (len(filled) == 2 and self.width > 4)
+            return few and any(parse_number(cell) is None for cell in filled)
 
         return itertools.dropwhile(is_title, self._split(self.separator))
 
@@ -50,7 +53,7 @@ class Sheet:
         reader = csv.reader(
             io.StringIO(self._text),
             delimiter=separator,
-            skipinitialspace=True,
+            skipinitialspace=not self._keep_spaces,
             quoting=csv.QUOTE_NONE if tabs else csv.QUOTE_MINIMAL,
         )
         try:
@@ -61,7 +64,7 @@ class Sheet:
                         for c in cells
                     ]
                 if any(stripped := [cell.strip() for cell in cells]):
-                    yield reader.line_num, stripped
+                    yield reader.line_num, cells if self._keep_spaces else stripped
         except csv.Error as error:
             if "field larger" not in str(error):  # else a long line, under the wrong separator
                 raise InputError(f"{self.path}, line {reader.line_num}: {error}.") from None

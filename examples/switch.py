@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from cfinterp.causal import Graph
 from cfinterp.tasks import Batch, Pairs, Relation, Spec, Task, register
 
 
@@ -46,6 +47,15 @@ class Switch(Task):
         """The exact answer, and the best one that ignores the switch."""
         blind = batch.latents["causes"].mean(1, keepdim=True)
         return {"exact": self.gain * batch.latents["chosen"], "switch_blind": self.gain * blind}
+
+    @property
+    def algorithms(self) -> dict[str, Graph]:
+        """Parents that a graph does not define, here causes and switch, come from the latents."""
+        select = Graph(
+            selected=lambda causes, switch: causes.gather(1, switch[:, None]),
+            answer=lambda selected: self.gain * selected,
+        )
+        return {"select": select}
 
     def make_pairs(self, size: int, variable: str, seed: int, n: int) -> Pairs:
         base = self.sample(size, seed)

@@ -7,13 +7,12 @@ from pathlib import Path
 import tyro
 
 import cfinterp
-from analyses import emergence
-from analyses._mediation import Prober, spread_checkpoints
+from cfinterp import experiments
 from cfinterp.commands import command
 from cfinterp.files import write_atomic
-from cfinterp.training.folder import CONFIG, CURVES, LOG, WEIGHTS
-from cfinterp.training.run import BUNDLED
 
+BUNDLED = Path(cfinterp.__file__).parent / "pretrained"
+KEPT = ("config.json", "provenance.json", "log.csv", "model.safetensors")
 PROBED = ("gridworld", "gridworld-synthesis")
 
 
@@ -23,22 +22,24 @@ class Options:
 
     name: tyro.conf.Positional[str]
     runs: Path = Path("runs")
-    """Where to train. A finished run there is reused."""
+    """Where to train. A run that is there already is resumed."""
 
 
 def main(options: Options) -> None:
     """Nothing in the package changes until everything is measured."""
-    run = cfinterp.train(options.name, options.runs / options.name, resume=True)
-    curves = {"emergence": emergence.measure(run, seed=0)}
+    run = cfinterp.train(
+        options.name, options.runs / options.name, resume=True, dense_checkpoints=True
+    )
+    curves = {"emergence": experiments.emergence_curves(run)}
     if options.name in PROBED:
-        curves["mediation"] = Prober(run, "quick", seed=0).curves(run, spread_checkpoints(run, 5))
+        curves["mediation"] = experiments.GridWorldProbes(run.task).over_training(run, 5)
     folder = BUNDLED / options.name
-    shutil.rmtree(folder / CURVES, ignore_errors=True)
-    for name in (CONFIG, LOG, WEIGHTS):
+    shutil.rmtree(folder / "curves", ignore_errors=True)
+    for name in filter(lambda name: (run.path / name).exists(), KEPT):
         write_atomic(folder / name, (run.path / name).read_bytes())
     for name, table in curves.items():
         write_atomic(
-            folder / CURVES / f"{name}.csv", table.to_csv(index=False, float_format="%.4g")
+            folder / "curves" / f"{name}.csv", table.to_csv(index=False, float_format="%.4g")
         )
 
 

@@ -3,11 +3,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import shape_checks
 import torch
 from hypothesis import settings
-from jaxtyping import install_import_hook
 
-install_import_hook("cfinterp", "shape_checks.check")
+shape_checks.install()
+
+from emulated_device import emulate
 
 from cfinterp.devices import seeded
 from cfinterp.models import Model, ModelConfig, load_pretrained
@@ -15,6 +17,9 @@ from cfinterp.tasks import Regression, Repeat
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+hidden = pytest.MonkeyPatch()
+if torch.cuda.is_available():
+    torch.cuda.init()  # before the variable below hides the devices from the driver
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +27,30 @@ def global_random_state_is_untouched():
     before = torch.get_rng_state()
     yield
     assert torch.equal(before, torch.get_rng_state()), "the global random state was used"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Only tests marked `gpu` see a real GPU, so "auto" is the CPU in the rest, on any machine."""
+    hidden.undo()
+    shape_checks.calls.clear()
+    if item.get_closest_marker("gpu") is None:
+        hidden.setattr(torch.cuda, "is_available", lambda: False)
+        hidden.setenv("CUDA_VISIBLE_DEVICES", "")  # for the processes that a test starts
+
+
+@pytest.fixture(params=["cuda", "mps"])
+def emulated(request):
+    """Runs the test under emulated CUDA, then under emulated MPS, and gives it the device."""
+    with emulate(request.param) as device:
+        yield device
+
+
+@pytest.fixture
+def emulated_cuda():
+    """As `emulated`, for CUDA alone. "auto" then means CUDA."""
+    with emulate("cuda") as device:
+        yield device
 
 
 @pytest.fixture(scope="session")
@@ -159,13 +188,16 @@ def browser():
         assert not os.environ.get("CFINTERP_TEST_REQUIRE_ALL"), "Chromium is not on PATH"
         pytest.skip("Chromium is not on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
+        flags = ["--no-first-run", *(f"--disable-{name}" for name in quiet)]
+        yield playwright.chromium.launch(executable_path=program, args=flags)
 
 
 @pytest.fixture
 def open_report(browser):
     """Opens a report offline, and fails the test on a script error or a network request."""
     context, faults = browser.new_context(offline=True), []
+    context.set_default_timeout(120_000)  # a busy machine is slow to parse plotly.js
 
     def visit(folder):
         page = context.new_page()

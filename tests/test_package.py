@@ -44,7 +44,11 @@ def test_help_and_the_table_tools_do_not_import_transformer_lens():
 @pytest.mark.parametrize("name", bundled_names())
 def test_a_bundled_run_is_its_preset_and_small(name):
     run = cfinterp.load(name)
-    assert run.config == PRESETS[name] and run.step == run.config.steps
+    if name == "regression-planted":  # scripts/plant.py fine-tunes it, with a loss of its own
+        assert (run.path / "model.safetensors").stat().st_size < 1e6
+    else:
+        assert run.config == PRESETS[name]
+    assert run.step == run.config.steps
     assert sum(file.stat().st_size for file in run.path.rglob("*")) < 3e6
     assert run.curves("emergence")["step"].max() == run.step
 
@@ -54,7 +58,12 @@ def test_a_bundled_run_is_its_preset_and_small(name):
     [
         ("regression", "share", 0.9),
         ("regression", "slope", 0.9),
+        ("regression-planted", "share", 0.85),
         ("regression-5d", "share", 0.8),
+        ("confounder", "share", 0.93),
+        ("confounder", "slope", 0.9),
+        ("mediator", "share", 0.93),
+        ("mediator", "slope", 0.9),
         ("repeat", "accuracy", 0.95),
         ("gridworld", "accuracy", 0.9),
         ("gridworld-cycle", "accuracy", 0.9),

@@ -23,6 +23,11 @@ jobs:
           python -m venv .venv
           .venv/bin/pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
           .venv/bin/pip install "${{ matrix.lens }}"
-      - run: make lint
+      - run: make lint docs
         if: matrix.tests == 'tests'
+      - uses: actions/upload-artifact@v4
+        if: matrix.tests == 'tests'
+        with:
+          name: manual
+          path: site
       - run: make test ARGS="${{ matrix.tests }}"

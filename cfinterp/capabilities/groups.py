@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 from numpy import ndarray
 
+from cfinterp.capabilities.columns import not_benchmarks
 from cfinterp.errors import InputError, require, require_choice
 
 MIN_ROWS, MAX_FACTORS, MAX_BASES, MAX_COLUMNS = 30, 6, 64, 1024
@@ -33,10 +34,22 @@ def as_groups(
     bases: Sequence[str] | None = None,
 ) -> Groups:
     """A table's numeric columns, or `benchmarks`, by `group`. Rows with a missing score are dropped."""
-    benchmarks, bases = ([] if names is None else list(names) for names in (benchmarks, bases))
+    benchmarks, bases = as_names(benchmarks), as_names(bases)
     if isinstance(data, pd.DataFrame):
         require_choice("group column", group, data.columns)
         numeric = data.drop(columns=group).select_dtypes("number")
+        require(numeric.columns.is_unique, "Two columns have the same name. Rename one.")
+        largest = {k: v for k, v in numeric.max().astype(float).items() if isinstance(k, str)}
+        skipped = not_benchmarks(largest)
+        for name, cells in data.drop(columns=[group, *numeric]).select_dtypes(exclude=bool).items():
+            if pd.to_numeric(cells.astype(str), errors="coerce").notna().mean() > 0.5:
+                skipped[str(name)] = "numbers stored as text, which must be converted first"
+        if lacking := data[group].isna().sum():
+            warnings.warn(f"{lacking} rows have no {group} and are dropped.", stacklevel=3)
+        if skipped and not benchmarks:
+            listed = ", ".join(f"{name} ({reason})" for name, reason in skipped.items())
+            warnings.warn(f"Left out unless named in benchmarks=: {listed}.", stacklevel=3)
+            numeric = numeric.drop(columns=list(skipped), errors="ignore")
         tables = {
             str(name): numeric.iloc[rows]
             for name, rows in data.groupby(group, sort=False).indices.items()
@@ -63,7 +76,10 @@ def as_groups(
         factors <= len(names),
         f"{factors} factors need at least as many benchmarks, and there are {len(names)}.",
     )
-    require(1 <= factors <= MAX_FACTORS, f"factors must be from 1 to {MAX_FACTORS}, not {factors}.")
+    require(
+        isinstance(factors, int | np.integer) and 1 <= factors <= MAX_FACTORS,
+        f"factors must be from 1 to {MAX_FACTORS}, not {factors}.",
+    )
     scores, rows = {}, {}
     for base, table in tables.items():
         require(
@@ -88,6 +104,11 @@ def as_groups(
             f"The scores of {base} vary in fewer than {factors} directions. Lower factors, or leave it out.",
         )
     return Groups(scores, names, rows)
+
+
+def as_names(names: Sequence[Any] | None) -> list[str]:
+    """Names as a list of texts. A single text is one name."""
+    return [] if names is None else [names] if isinstance(names, str) else [*map(str, names)]
 
 
 def spans(x: Float[ndarray, "rows benchmark"], factors: int) -> bool:

@@ -19,16 +19,21 @@ from cfinterp.errors import require, require_choice
 
 GAUSSIAN_P = 0.001
 """A source looks Gaussian unless D'Agostino's test rejects that at this level."""
+POOR_MIC, ALIKE = 0.1, 0.95
+"""The MIC of unrelated bases is mostly above the first; factors correlated beyond the second are one."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Hierarchy:
-    """What `fit` returns. Factors are listed root first, each in its own benchmark's units."""
+    """A fitted hierarchy, as `fit` returns it.
+
+    Factors are listed root first, each in its own benchmark's units.
+    """
 
     factors: tuple[str, ...]
     """The benchmark that names each factor."""
     r2: tuple[float, ...]
-    """How well that benchmark and the earlier factors explain each factor."""
+    """The R² of each factor, regressed on that benchmark and the earlier factors."""
     unmixing: Float[ndarray, "factor benchmark"]
     """Turns a row of scores into factor scores."""
     weights: Float[ndarray, "base target source"]
@@ -38,7 +43,7 @@ class Hierarchy:
     runner_up: float
     """The MIC of the next best order that was tried."""
     method: str
-    """exhaustive, or heuristic."""
+    """The search that found the order: "exhaustive" or "heuristic"."""
     sources: Float[ndarray, "base factor benchmark"]
     """Each base's ICA unmixing matrix, with its rows in the order found."""
     unconverged: tuple[str, ...]
@@ -46,6 +51,7 @@ class Hierarchy:
     groups: Groups
     """The data."""
     seed: int
+    """The seed of ICA."""
 
     def __post_init__(self) -> None:
         for array in (self.unmixing, self.weights, self.sources):
@@ -61,7 +67,7 @@ class Hierarchy:
 
     @property
     def bases(self) -> list[str]:
-        """In the order of `weights`."""
+        """The names of the bases, in the order of `weights`."""
         return list(self.groups.scores)
 
     @property
@@ -83,7 +89,7 @@ class Hierarchy:
 
     @property
     def edges(self) -> pd.DataFrame:
-        """base, source, target, weight."""
+        """One row for each edge of each graph: `base`, `source`, `target` and `weight`."""
         pairs = list(zip(*np.tril_indices(len(self.factors), -1), strict=True))
         rows = [
             (base, self.labels[j], self.labels[i], graph[i, j])
@@ -101,10 +107,48 @@ class Hierarchy:
             if (normaltest(x @ own.T).pvalue > GAUSSIAN_P).sum() >= 2
         ]
 
+    @property
+    def cautions(self) -> list[str]:
+        """Reasons not to read the factors, edges and interventions, as sentences."""
+        x = np.concatenate(list(self.groups.scores.values()))
+        likeness, spread = np.atleast_2d(np.corrcoef(self.unmixing @ x.T)), x.std(0)
+        said = [
+            f"The factors {self.labels[j]} and {self.labels[i]} are named alike or nearly the same "
+            f"(correlation {likeness[i, j]:.2f}). Use fewer factors, or drop a repeated benchmark."
+            for i, j in zip(*np.tril_indices(len(self.factors), -1), strict=True)
+            if self.factors[i] == self.factors[j] or abs(likeness[i, j]) > ALIKE
+        ]
+        if self.mic > POOR_MIC:
+            said.append(
+                f"MIC is {self.mic:.2f}, which unrelated bases also reach. The fit is poor, so its "
+                "edges and interventions mean little."
+            )
+        usual = np.median(spread)
+        odd = (spread > 20 * usual) | ((spread > 1e-9 * usual) & (spread < usual / 20))
+        if names := ", ".join(np.array(self.groups.benchmarks)[odd][:5]):
+            said.append(
+                f"The spread of {names} differs over 20-fold from the median benchmark's. Scores are "
+                "not standardised, so wide ones dominate and narrow ones are ignored. Use one scale."
+            )
+        if gaussian := ", ".join(self.gaussian_bases):
+            said.append(
+                f"The sources of {gaussian} look Gaussian, so their order is not identified."
+            )
+        if self.unconverged:
+            said.append(f"ICA did not converge for {', '.join(self.unconverged)}.")
+        return said
+
     def intervene(self, factor: str | int, amount: float = 1.0) -> pd.DataFrame:
-        """How each benchmark moves in each base if one factor is raised by `amount`.
+        """Predict how each benchmark moves in each base if one factor is raised.
 
         The change runs down that base's graph, then through its regression of benchmarks on factors.
+
+        Args:
+            factor: Its label, or its place counted from 0 at the root.
+            amount: The rise, in points of the factor's own benchmark.
+
+        Returns:
+            The changes, with one row for each base and one column for each benchmark.
         """
         require_choice("factor", factor, [*self.labels, *range(len(self.factors))])
         identity = np.eye(len(self.factors))
@@ -127,17 +171,31 @@ def fit(
     limit: int = EXHAUSTIVE_LIMIT,
     seed: int = 0,
 ) -> Hierarchy:
-    """Fit HCA to a table with a `group` column, or to [rows, dim] arrays by base or environment.
+    """Find a few causal factors that all bases share, and each base's graph over them.
 
-    Scores are not standardised. Every order is tried while there are at most `limit` choices.
-    The result may not survive resampling: pass it to `stability` before you quote it.
+    Some order always comes out. Pass the result to `stability` before you quote it.
+
+    Args:
+        data: A table with a row for each model, or [rows, dim] arrays by base or environment.
+            Scores are not standardised.
+        factors: The number of factors.
+        group: The table's column of bases.
+        benchmarks: Its columns of scores. By default every column of numbers that is not metadata.
+        bases: The bases to use. By default all.
+        limit: Every order is tried while there are at most this many choices.
+        seed: Seeds ICA.
+
+    Returns:
+        The hierarchy. Each of its `cautions` is also given as a warning.
+
+    Example:
+        >>> from cfinterp import capabilities
+        >>> capabilities.fit(capabilities.synthetic(2000).table).factors
+        ('test 1', 'test 2', 'test 3')
     """
     result = fit_groups(as_groups(data, factors, group, benchmarks, bases), factors, limit, seed)
-    if gaussian := result.gaussian_bases:
-        warnings.warn(
-            f"The sources of {', '.join(gaussian)} look Gaussian, so their order is not identified.",
-            stacklevel=2,
-        )
+    for caution in result.cautions:
+        warnings.warn(caution, stacklevel=2)
     return result
 
 
@@ -201,8 +259,7 @@ def interpret(
         change[i, :i] = slopes[best] * earlier[:, 1 + best] - earlier[:, 0]
         change[i] /= slopes[best]
         chosen.append(best)
-        r2.append(
-            float(1 - (rest[:, 0] @ rest[:, 0] - slopes[best] * cross[best]) / (z[:, i] @ z[:, i]))
-        )
+        residual = rest[:, 0] / slopes[best] - rest[:, 1 + best]
+        r2.append(float(1 - residual.var() / (z @ change[i]).var()))
     b = np.tril(sources @ h.T) @ np.linalg.inv(change)
     return chosen, r2, change @ h, np.tril(-b / np.diagonal(b, 0, 1, 2)[..., None], -1)

@@ -1,7 +1,7 @@
 """The sigmoid scaling law: L / (1 + exp(-k (x - x0))) + b + c T, with T = 1 if fine-tuned."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from jaxtyping import Float
 from numpy import ndarray
 from scipy import optimize, special, stats
 
+from cfinterp.capabilities.groups import as_names
 from cfinterp.errors import require, require_choice
 
 PARAMETERS = ("L", "k", "x0", "b", "c")
@@ -23,23 +24,51 @@ def law(x: Any, tuned: Any, parameters: Any) -> Float[ndarray, " rows"]:
 
 
 def scaling_laws(table: pd.DataFrame, benchmarks: Sequence[str]) -> pd.DataFrame:
-    """A row a benchmark: `PARAMETERS`, c_low, c_high, r2, rows, identified.
+    """Fit each benchmark as a sigmoid of pretraining compute, plus a constant for fine-tuning.
 
-    `table` needs `compute`, log10(6 × billions of parameters × trillions of tokens), and `tuned`.
-    A law is identified if its midpoint lies within the data and the standard errors of L and k
-    are below their values. Without both kinds of model, c is empty.
+    Args:
+        table: One row for each model, with its scores, `tuned`, and `compute`, which is
+            log10(6 × billions of parameters × trillions of tokens).
+        benchmarks: The columns of scores.
+
+    Returns:
+        One row for each benchmark, with `L`, `k`, `x0`, `b`, `c`, `c_low`, `c_high`, `r2`, `rows` and
+        `identified`. A law is identified if its midpoint lies within the data and the standard
+        errors of L and k are below their values. Without both kinds of model, c is empty.
     """
+    benchmarks, numeric = (
+        as_names(benchmarks),
+        table.infer_objects().select_dtypes(["number", "bool"]),
+    )
     for name in ("compute", "tuned", *benchmarks):
-        require_choice("column", name, table.columns)
+        require_choice("numeric column", name, numeric.columns)
     rows = []
     for name in benchmarks:
-        x, tuned, y = table[["compute", "tuned", name]].astype(float).dropna().to_numpy().T
+        values = table[["compute", "tuned", name]].to_numpy(float, na_value=np.nan)
+        x, tuned, y = values[np.isfinite(values).all(1)].T
         require(
             len(y) >= MIN_MODELS and np.ptp(x) > 0,
             f"A scaling law needs {MIN_MODELS} models of differing compute; {name} has {len(y)}.",
         )
+        require(x.max() < 100, f"compute reaches {x.max():.3g}. Give its base-10 logarithm.")
         rows.append({"benchmark": name, **_fit(x, tuned, y)})
     return pd.DataFrame(rows)
+
+
+def scaling_curve(
+    fitted: Mapping[Any, Any] | pd.Series, compute: Any, tuned: bool
+) -> Float[ndarray, " rows"]:
+    """Predict scores from a fitted scaling law.
+
+    Args:
+        fitted: One row of what `scaling_laws` returned.
+        compute: An array of log10(6 × billions of parameters × trillions of tokens).
+        tuned: Whether the models are fine-tuned.
+
+    Returns:
+        The score at each compute.
+    """
+    return law(compute, tuned, np.nan_to_num([fitted[name] for name in PARAMETERS]))
 
 
 def _fit(

@@ -1,7 +1,7 @@
 """Benchmark tables drawn from a known hierarchy."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,12 +20,26 @@ class Synthetic(NamedTuple):
     weights: Float[ndarray, "base target source"]
 
     def cosines(self, hierarchy: Hierarchy) -> Float[ndarray, " factor"]:
-        """How well each row of H is recovered, once the earlier rows, which it may mix in, are removed."""
+        """Measure how well a fit recovers each factor's direction.
+
+        Args:
+            hierarchy: A fit to `table`.
+
+        Returns:
+            Each factor's cosine with the true one, once the earlier factors are removed from both.
+        """
         true, found = (np.linalg.qr(h.T)[0] for h in (self.unmixing, hierarchy.unmixing))
         return np.abs((true * found).sum(0))
 
     def true_weights(self, hierarchy: Hierarchy) -> Float[ndarray, "base target source"]:
-        """The true graphs, over the factors as the fit scaled and named them."""
+        """Express the true graphs in the factors as a fit scaled and named them.
+
+        Args:
+            hierarchy: A fit to `table`.
+
+        Returns:
+            The weights that its `weights` should equal.
+        """
         change = np.tril(hierarchy.unmixing @ np.linalg.pinv(self.unmixing))
         b = (np.eye(len(change)) - self.weights) @ np.linalg.inv(change)
         return np.tril(-b / np.diagonal(b, 0, 1, 2)[..., None], -1)
@@ -36,10 +50,22 @@ def synthetic(
     bases: int = 4,
     factors: int = 3,
     benchmarks: int = 6,
-    sources: str = "laplace",
+    sources: Literal["laplace", "uniform", "gaussian"] = "laplace",
     seed: int = 0,
 ) -> Synthetic:
-    """`rows` models a base. Each base has its own edge weights; all share one map to the benchmarks."""
+    """Draw a table from a known hierarchy: one graph for each base, and one map to the benchmarks.
+
+    Args:
+        rows: Models in each base.
+        bases: The number of bases.
+        factors: The number of factors.
+        benchmarks: The number of benchmarks.
+        sources: The distribution of the factors' noise. ICA cannot separate Gaussian ones.
+        seed: Seeds the truth and the rows.
+
+    Returns:
+        The `table`, with the true `unmixing` and `weights`.
+    """
     require_choice("kind of source", sources, ("laplace", "uniform", "gaussian"))
     require(1 <= factors <= benchmarks, f"factors must be from 1 to the {benchmarks} benchmarks.")
     require(

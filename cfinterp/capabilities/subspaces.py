@@ -7,10 +7,14 @@ from cfinterp.capabilities.hca import Hierarchy
 
 
 def subspace_distances(hierarchy: Hierarchy) -> pd.DataFrame:
-    """base, other, distance, explained.
+    """Measure how far apart the bases' top principal subspaces are.
 
-    The distance is 1 minus the mean cosine of the principal angles between two bases' top
-    principal subspaces, and `explained` is the share of `base`'s variance in its own.
+    Args:
+        hierarchy: What `fit` returned. Each subspace has as many dimensions as it has factors.
+
+    Returns:
+        One row for each `base` and `other`. The `distance` is 1 minus the mean cosine of the
+        principal angles, and `explained` is the share of `base`'s variance in its own subspace.
     """
     count, tops, explained = len(hierarchy.factors), {}, {}
     for base, x in hierarchy.groups.scores.items():

@@ -1,35 +1,30 @@
 """Reading a table of models × benchmarks from CSV, TSV or Parquet."""
 
-import itertools
-import re
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from cfinterp.capabilities.cells import Cells, folded, loose
+from cfinterp.capabilities.columns import OUTSIZED, not_benchmarks
+from cfinterp.capabilities.groups import MIN_ROWS, as_names, spans
 from cfinterp.capabilities.lineage import infer_bases
-from cfinterp.errors import InputError, require, unknown
-from cfinterp.files import check_file
-from cfinterp.sheets import MISSING, Sheet, parse_number
+from cfinterp.errors import require, unknown
+from cfinterp.sheets import parse_number
 
-MAX_BYTES, MAX_CELLS = 2**27, 20_000_000
 LEADERBOARD = ("IFEval", "BBH", "MATH Lvl 5", "GPQA", "MUSR", "MMLU-PRO")
 GROUPS = ("Identified base model", "base", "group", "family")
 NAMES = ("fullname", "model", "model name", "name")
 SUMMARIES = ("total", "sum", "mean", "average")
-METADATA = re.compile(
-    r"\b(id|idx|index|rank|avg|average|mean|total|year|date|size|param\w*|tokens|likes|downloads|unnamed)\b",
-    re.I,
-)
-"""Columns of numbers that are no benchmark unless they are asked for."""
 PARENT, BILLIONS, TOKENS = "Base Model", "#Params (B)", "Pretraining tokens (T)"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """What `read_table` returns."""
+    """A table of benchmark scores, as `read_table` returns it."""
 
     scores: pd.DataFrame
     """`base` and the benchmarks, for every row that has them all, indexed by the model's name."""
@@ -42,60 +37,109 @@ class Table:
     """Whether the bases come from names and lineage, for want of a group column."""
     scaling: pd.DataFrame
     """`compute`, `tuned` and the benchmarks, for official pretrained and domain-tuned models."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The columns of numbers that were not taken for benchmarks, each with the reason."""
+
+    def usable_bases(self, factors: int = 3) -> "pd.Series[int]":
+        """Find the bases that HCA can fit: those with 30 rows that vary in enough directions.
+
+        Args:
+            factors: The number of factors to fit.
+
+        Returns:
+            Each one's number of rows, largest first.
+        """
+        sizes, by_base = self.scores["base"].value_counts(), self.scores.groupby("base")
+        sizes, directions = sizes[sizes >= MIN_ROWS], min(max(factors, 1), len(self.benchmarks))
+        parts = (by_base.get_group(base)[self.benchmarks].to_numpy() for base in sizes.index)
+        return sizes.loc[[spans(x, min(directions, len(x))) for x in parts]]
 
     def base(self, name: str) -> str:
-        """The table's spelling of a base."""
-        spellings = {base.casefold(): base for base in self.scores["base"].value_counts().index}
-        if name.casefold() not in spellings:
+        """Look up a base.
+
+        Args:
+            name: Its name, in any letter case.
+
+        Returns:
+            The table's spelling of it.
+        """
+        spellings = {folded(base): base for base in self.scores["base"].value_counts().index}
+        if folded(name) not in spellings:
             raise unknown("base", name, list(spellings.values())[:40])
-        return str(spellings[name.casefold()])
+        return str(spellings[folded(name)])
 
 
 def read_table(
-    path: str | Path, group: str | None = None, benchmarks: Sequence[str] | None = None
+    path: str | Path | pd.DataFrame,
+    group: str | None = None,
+    benchmarks: Sequence[str] | None = None,
 ) -> Table:
-    """Read scores. Names of columns and bases match in any letter case.
+    """Read a table of models × benchmarks. Names of columns and bases match in any letter case.
 
-    By default the benchmarks are the Open LLM Leaderboard's six if they are there, and otherwise
-    every column of numbers.
+    Args:
+        path: A CSV, TSV or Parquet file, or a DataFrame, with one row for each model.
+        group: The column of bases. By default one with a usual name, or else the bases are inferred
+            from the models' names and lineage.
+        benchmarks: The columns of scores. By default the Open LLM Leaderboard's six if they are
+            there, and otherwise every column of numbers that is not metadata or a summary.
+
+    Returns:
+        The table. Pass its `scores` to `fit`.
+
+    Example:
+        >>> import pandas as pd
+        >>> from cfinterp import capabilities
+        >>> models = pd.DataFrame({"base": ["a", "b"], "MMLU": [61.2, 70.5], "FLOPs": [1e23, 4e23]})
+        >>> table = capabilities.read_table(models)
+        >>> table.benchmarks, table.skipped
+        (['MMLU'], {'FLOPs': 'metadata'})
     """
-    cells = _Cells(Path(path))
+    cells = Cells(path)
+    path = cells.path
     cells.table = cells.table[~cells.table.iloc[:, 0].str.casefold().isin(SUMMARIES)]
-    names, parents = cells.text(*NAMES), cells.text(PARENT)
+    names, parents = cells.text(*NAMES), cells.text(PARENT, "metadata_base_model")
     grouping = cells.need(group) if group else cells.find(*GROUPS)
     # On the leaderboard this column is the declared parent; elsewhere it names the base itself.
     if grouping is None and cells.find("fullname") is None:
         grouping = cells.find(PARENT)
     if grouping is not None:
         bases = cells.text(grouping)
-        bases = bases.groupby(bases.str.casefold()).transform("first").where(bases != "")
+        bases = bases.groupby(bases.map(folded)).transform("first").where(bases != "")
     else:
         require(
             cells.find(*NAMES),
             f"{path} has no column of bases or model names. Name one with --group: {cells}.",
         )
-        inferred = infer_bases(names.tolist(), parents.tolist(), cells.numbers(BILLIONS).tolist())
+        billions = cells.numbers(cells.find("metadata_params_billions") or BILLIONS)
+        inferred = infer_bases(names.tolist(), parents.tolist(), billions.tolist())
         bases = pd.Series(inferred, names.index, dtype=object)
 
+    skipped: dict[str, str] = {}
     if benchmarks:
-        chosen = list(dict.fromkeys(map(cells.need, benchmarks)))
+        chosen = list(dict.fromkeys(map(cells.need, as_names(benchmarks))))
     elif all(map(cells.find, LEADERBOARD)):
         chosen = list(LEADERBOARD)
     else:
-        skipped = {grouping, cells.find(*NAMES)}
-        chosen = [
-            name
-            for name in cells.table
-            if name not in skipped and not METADATA.search(name) and cells.mostly_numbers(name)
-        ]
+        others = (name for name in cells.table if name not in (grouping, cells.find(*NAMES)))
+        parsed = {
+            name: cells.text(name).replace("", None).dropna().map(parse_number) for name in others
+        }
+        numeric = {
+            name: values.dropna() for name, values in parsed.items() if values.notna().mean() > 0.5
+        }
+        skipped = not_benchmarks({name: values.max() for name, values in numeric.items()})
+        chosen = [name for name in numeric if name not in skipped]
+        for name, reason in skipped.items():
+            if reason == OUTSIZED:  # a guess from its values, which may be wrong
+                warnings.warn(f"{name} is {reason}, so it is left out unless named.", stacklevel=2)
     require(chosen, f"{path} has no columns of scores. Check its header and separator: {cells}.")
-    usual = {_key(name): name for name in LEADERBOARD}
-    scores = pd.DataFrame({usual.get(_key(name), name): cells.numbers(name) for name in chosen})
+    usual = {loose(name): name for name in LEADERBOARD}
+    scores = pd.DataFrame({usual.get(loose(name), name): cells.numbers(name) for name in chosen})
     for name in ("base", "factor", "compute", "tuned"):
         require(name not in scores, f"A benchmark cannot be called {name}. Rename that column.")
     whole = pd.Series(np.isfinite(scores).all(axis=1))
 
-    kind, size = cells.text("Type").map(_key), cells.numbers(BILLIONS) * cells.numbers(TOKENS)
+    kind, size = cells.text("Type").map(loose), cells.numbers(BILLIONS) * cells.numbers(TOKENS)
     official = cells.text("Official Providers").str.casefold().isin(("true", "yes", "1"))
     tuned = kind.str.contains("finetunedon")
     scaling = scores.assign(compute=np.log10(6 * size.where(size > 0)), tuned=tuned)
@@ -110,115 +154,8 @@ def read_table(
         rows=len(scores),
         incomplete=int((~whole).sum()),
         inferred=grouping is None,
+        skipped=skipped,
         scaling=scaling[
             whole & official & (tuned | kind.str.fullmatch(r"\W*pretrained")) & (size > 0)
         ],
-    )
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.casefold())
-
-
-class _Cells:
-    """A file's cells as text, indexed by line, with its columns found by loose names."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.sheet = path, None
-        if path.suffix.lower() in (".parquet", ".pq"):
-            self.table = _read_parquet(path)
-        else:
-            self.sheet = Sheet(path, MAX_BYTES, "\t;|,")
-            rows = iter(self.sheet)
-            header = next(rows, (0, []))[1]
-            body = dict(
-                itertools.islice(
-                    ((n, row) for n, row in rows if row != header),
-                    MAX_CELLS // max(len(header), 1) + 1,
-                )
-            )
-            require(
-                len(body) * len(header) <= MAX_CELLS,
-                f"{path} has over {MAX_CELLS:,} cells. Give a part of it.",
-            )
-            for line, row in body.items():
-                require(
-                    not any(row[len(header) :]),
-                    f"{path}, line {line}: {len(row)} cells under {len(header)} headings. "
-                    "Quote any that holds a separator.",
-                )
-            padded = [(row + [""] * len(header))[: len(header)] for row in body.values()]
-            self.table = pd.DataFrame(padded, list(body), header, dtype=object)
-        self.table = self.table.loc[:, self.table.columns != ""]
-        require(len(self.table), f"{path} has a header but no rows.")
-        repeated = self.table.columns[self.table.columns.duplicated()]
-        require(repeated.empty, f"{path} has two columns called {', '.join(repeated)}. Rename one.")
-
-    def __str__(self) -> str:
-        return ", ".join(self.table.columns[:40])
-
-    def find(self, *names: str) -> str | None:
-        for name, spell in itertools.product(names, (str, str.casefold, _key)):
-            found = [column for column in self.table if spell(column) == spell(name)]
-            if len(found) == 1:
-                return str(found[0])
-        return None
-
-    def need(self, name: str) -> str:
-        column = self.find(name)
-        if column is None:
-            raise unknown(f"column of {self.path.name}", name, self.table.columns[:40])
-        return column
-
-    def text(self, *names: str) -> "pd.Series[str]":
-        """The first of these columns, with "" for a missing cell; all "" if there is none."""
-        column = self.find(*names)
-        cells = self.table[column] if column else pd.Series("", self.table.index, dtype=object)
-        return cells.where(~cells.str.casefold().isin(MISSING), "")
-
-    def mostly_numbers(self, name: str) -> bool:
-        filled = [cell for cell in self.text(name) if cell]
-        return sum(parse_number(cell) is not None for cell in filled) > len(filled) / 2
-
-    def numbers(self, name: str) -> "pd.Series[float]":
-        cells = self.text(name)
-        percent, fraction = cells.str.endswith("%"), cells.str.match(r"0?[.,]\d*[1-9]\d*$")
-        require(
-            not (percent.any() and fraction.any()),
-            f"{self.path}: {name} has both percentages and fractions. Use one scale.",
-        )
-        if self.sheet is not None:
-            return pd.Series(
-                [self.sheet.number(c, n) for n, c in zip(cells.index, cells, strict=True)],
-                cells.index,
-                float,
-            )
-        wrong = cells[(cells != "") & cells.map(parse_number).isna()]
-        require(
-            wrong.empty,
-            f"{self.path}: {name} holds {wrong.head(1).tolist()}, which is not a number.",
-        )
-        return cells.map(parse_number).astype(float)
-
-
-def _read_parquet(path: Path) -> pd.DataFrame:
-    import pyarrow
-    from pyarrow import parquet
-
-    check_file(path, MAX_BYTES)
-    try:
-        about = parquet.read_metadata(path)
-        require(
-            about.num_rows * about.num_columns <= MAX_CELLS,
-            f"{path} has over {MAX_CELLS:,} cells. Give a part of it.",
-        )
-        table = parquet.read_table(path).to_pandas()
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is truncated or not Parquet ({error}). Save it again.") from None
-    table = table.reset_index(drop=table.index.name is None).astype(object)
-    return (
-        table.where(table.notna(), "")
-        .map(lambda cell: str(cell).strip())
-        .astype(object)
-        .rename(columns=str)
     )

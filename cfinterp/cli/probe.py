@@ -8,17 +8,33 @@ import pandas as pd
 import tyro
 
 from cfinterp import plots
-from cfinterp.commands import working
-from cfinterp.devices import resolve_device
+from cfinterp.commands import announce
+from cfinterp.devices import describe_device, resolve_device
 from cfinterp.errors import require
 from cfinterp.plots.export import check_pdf_export, write_pdfs
 from cfinterp.plots.report import check_writable
-from cfinterp.probes.config import read_plan, run_plan
+from cfinterp.probes.probe_ably.config import read_plan
+from cfinterp.probes.probe_ably.running import run_plan
 
 COMPLEXITY = {"nuclear": "nuclear norm", "mlp": "parameters"}
 CONTROLS = {
-    "memorisation": "random labels, one a row, scored on the training split",
+    "memorisation": "a random label for each row, scored on the training split",
     "supplied": "the supplied labels, scored on the test split",
+}
+INTRODUCTION = (
+    "Which representation makes a task's labels easiest to read? Probes of many sizes are fitted to "
+    "predict the labels from each representation, and are scored on rows that they were not fitted "
+    "on. A large probe can learn a task by itself, so each is also fitted to a control. A good "
+    "representation gives high accuracy and high selectivity even to simple probes."
+)
+TERMS = {
+    "control": "Labels that the representation should say nothing about.",
+    "selectivity": "A probe's accuracy on the task minus its accuracy on the control.",
+    "hypervolume": "The area under the best accuracy reached at or below each complexity, from 0 to "
+    "1. It is high if simple probes already do well.",
+    "nuclear probe": "A linear probe with a penalty on its nuclear norm.",
+    "nuclear norm": "The sum of the singular values of a linear probe's weights: its complexity.",
+    "mlp probe": "A probe with hidden layers. Its complexity is its number of parameters.",
 }
 
 
@@ -49,12 +65,16 @@ def main(words: list[str]) -> None:
     if options.pdf:
         check_pdf_export()
     plan = read_plan(options.config, options.params, options.seed)
-    table, notes = run_plan(plan, options.seed, device, working)
+    table, notes = run_plan(plan, options.seed, device, announce)
     report = plots.Report(
-        "Probing report", f"{options.config.name}; {len(plan.settings)} probes a representation"
+        "Probing report",
+        f"{options.config.name}; {len(plan.settings)} probes for each representation",
     )
+    report.introduce(INTRODUCTION)
+    report.define(TERMS, columns=dict.fromkeys(("low", "high"), "The hypervolume's 95% interval."))
     report.tables["probes"] = table
     report.results |= {"parameter_files": plan.parameter_files, "summary": []}
+    report.results |= {"device": str(device), "hardware": describe_device(device)}
     for note in notes:
         report.warn(note)
     for task, rows in table.groupby("target", sort=False):
@@ -81,7 +101,7 @@ def _task(report: plots.Report, task: str, table: pd.DataFrame) -> None:
         drawn = rows[rows["metric"] != "hypervolume"].rename(columns={"complexity": axis})
         report.section(
             f"{task}: {probe} probes",
-            f"A point a probe, a line a representation. The control is {controls}.",
+            f"Each point is one probe, and each line one representation. The control is {controls}.",
             plots.curves(drawn, axis, "score", line="model", panel="metric", log_x=True),
         )
         for name, own in rows.groupby("model", sort=False):

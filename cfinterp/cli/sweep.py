@@ -57,7 +57,14 @@ def main(words: list[str]) -> None:
             runs_per_gpu=options.runs_per_gpu,
             ray=options.ray,
         )
-    hidden = ["message", "path", "step", "seconds", *(n for n in table if n.endswith("_error"))]
+    hidden = [
+        "message",
+        "path",
+        "device",
+        "step",
+        "seconds",
+        *(n for n in table if n.endswith("_error")),
+    ]
     print_table(table.drop(columns=hidden, errors="ignore"))
     print(f"Table: {options.out / 'sweep.csv'}")
     if failed := (table["status"] == "failed").sum():

@@ -1,55 +1,21 @@
 """Collecting activations. Memory: the chosen sites at the chosen positions, plus one chunk."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from cfinterp.activations import Activations, ActivationStream
 from cfinterp.errors import require
-from cfinterp.hooks.sites import (
-    Positions,
-    check_layers,
-    check_sites,
-    hook_name,
-    resolve_positions,
-)
-from cfinterp.models import Model
-from cfinterp.models.lens import Lens, attached, hooks_on
-from cfinterp.models.running import Prompts, as_batch, chunks, forward, lens_of
+from cfinterp.hooks.positions import Positions, resolve_positions, rows_for
+from cfinterp.hooks.sites import check_layers, check_sites
+from cfinterp.models import Adapter, Model
+from cfinterp.models.hooking import Key
+from cfinterp.models.lens import Lens
+from cfinterp.models.prompts import Prompts
 from cfinterp.tasks.batch import Batch, take
 
 MAX_BYTES = 2**32
-Key = tuple[str, int]
-
-
-class _Seen(Exception):
-    """Ends a pass once every site has been read."""
-
-
-def observe(
-    model: Model | Lens, chunk: Batch, keys: list[Key], reduce: Callable[[str, Tensor], Any]
-) -> dict[Key, Any]:
-    """`reduce(site, activation)` for each (site, layer), from a pass that stops at the last."""
-    seen: dict[Key, Any] = {}
-
-    def reader(key: Key) -> Callable[..., None]:
-        def read(activation: Float[Tensor, "..."], hook: Any) -> None:
-            seen[key] = reduce(key[0], activation)
-            if len(seen) == len(keys):
-                raise _Seen
-
-        return read
-
-    try:
-        with attached(lens_of(model), [(hook_name(*key), reader(key)) for key in keys]):
-            forward(model, chunk)
-    except _Seen:
-        pass
-    missing = [hook_name(*key) for key in keys if key not in seen]
-    require(not missing, f"This model never runs {', '.join(missing)}. Choose other sites.")
-    return {key: seen[key] for key in keys}
 
 
 def stream(
@@ -61,38 +27,47 @@ def stream(
     layers: Iterable[int] | None = None,
     attention_mask: Shaped[Tensor, "..."] | None = None,
 ) -> ActivationStream:
-    """What `collect` returns, a chunk of prompts at a time. No hook is attached between chunks.
+    """Yield what `collect` returns a chunk of prompts at a time, so that memory stays flat.
 
     The model runs as the stream is read, so read it inside the same `with` blocks as it was made.
+
+    Args:
+        model: `run.model`, or a TransformerLens model.
+        batch: A task's batch, token ids or texts.
+        sites: As in `collect`.
+        positions: As in `collect`.
+        layers: As in `collect`.
+        attention_mask: For token ids, 0 at padding.
+
+    Returns:
+        An iterable of `Activations`, which `probes.fit` also accepts.
     """
-    lens, prompts = lens_of(model), as_batch(model, batch, attention_mask)
+    adapter = Adapter(model)
+    prompts = adapter.as_batch(batch, attention_mask)
     names = [sites] if isinstance(sites, str) else list(dict.fromkeys(sites))
-    check_sites(lens, names)
-    keys = [(site, layer) for layer in check_layers(lens, layers) for site in names]
+    check_sites(adapter, names)
+    keys = [(site, layer) for layer in check_layers(adapter, layers) for site in names]
     require(keys, "Ask for at least one site and one layer.")
     label = positions if isinstance(positions, str) else "all" if positions is None else "chosen"
-    marked = prompts.replace(latents={"kept": resolve_positions(prompts, positions)})
-    hooked = hooks_on(lens)
+    kept_at, hooked = resolve_positions(prompts, positions), adapter.attached_hooks()
 
     def part(chunk: Batch) -> Activations:
         require(
-            hooks_on(lens) == hooked,
+            adapter.attached_hooks() == hooked,
             "The model's hooks have changed since this stream was made, and it runs the model only "
             "as it is read. Make and read it inside the same `with` block, or use hooks.collect.",
         )
-        at = chunk.latents["kept"]
+        at = rows_for(chunk, kept_at, "positions").to(adapter.device)
 
         def keep(site: str, activation: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
             kept = take(activation.transpose(1, 2) if site == "pattern" else activation, at)
             kept[at < 0] = 0
             return kept.transpose(1, 2) if site == "pattern" and at.ndim == 2 else kept
 
-        return Activations(observe(model, chunk, keys, keep), at >= 0, label)
+        return Activations(adapter.observe(chunk, keys, keep), at >= 0, label)
 
     return ActivationStream(
-        lambda: map(part, chunks(model, marked, outputs=False)),
-        marked.latents["kept"] >= 0,
-        label,
+        lambda: map(part, adapter.chunks(prompts, outputs=False)), kept_at >= 0, label
     )
 
 
@@ -106,12 +81,30 @@ def collect(
     attention_mask: Shaped[Tensor, "..."] | None = None,
     max_bytes: int = MAX_BYTES,
 ) -> Activations:
-    """The activations at `sites` and `positions`, by (site, layer), on the model's device.
+    """Run the model and keep its activations at some sites and positions.
 
-    Shapes are TransformerLens's, with the position axis cut to `positions`, or dropped if that is
-    a single one. Padding reads as zero, and `mask` marks it.
+    Args:
+        model: `run.model`, or a TransformerLens model.
+        batch: A task's batch, token ids or texts.
+        sites: One or more site names, such as `"resid_post"`, `"z"` or `"pattern"`.
+        positions: The positions to keep, as in `Site`; all by default.
+        layers: The layers to keep; all by default.
+        attention_mask: For token ids, 0 at padding.
+        max_bytes: A larger result is refused.
+
+    Returns:
+        Tensors by (site, layer), on the model's device. Their shapes are TransformerLens's, with the
+        position axis cut to `positions`, or dropped if that is a single one. Padding reads as zero,
+        and `.mask` marks it.
+
+    Example:
+        >>> import cfinterp
+        >>> from cfinterp import hooks
+        >>> run = cfinterp.load("regression")
+        >>> hooks.collect(run.model, run.task.sample(8), "z", positions="query")["z", 1].shape
+        torch.Size([8, 4, 16])
     """
-    prompts = as_batch(model, batch, attention_mask)
+    prompts = Adapter(model).as_batch(batch, attention_mask)
     whole: dict[Key, Tensor] = {}
     parts, row = stream(model, prompts, sites, positions, layers=layers), 0
     for part in parts:

@@ -6,7 +6,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from cfinterp.hooks.collection import stream
-from cfinterp.hooks.sites import resolve_positions
+from cfinterp.hooks.positions import resolve_positions
 from cfinterp.hooks.tables import head_table, interval_table
 from cfinterp.models import Model
 from cfinterp.models.lens import Lens
@@ -20,10 +20,21 @@ REACH = 16
 def attention_decay(
     model: Model | Lens, batch: Batch, queries: str, seed: int = 0
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """`decaying` scores, as in `head_scores`; and layer, head, distance, attention, low, high.
+    """Measure how each head's attention falls with distance, and score how geometric the fall is.
 
     A query scores the overlap of its attention with a geometric decay from its own position, at
-    the best of `RATES`, and 0 unless its own position has the most. `chance` is uniform attention's.
+    the best rate from 0.6 to 0.9, and 0 unless its own position has the most. Positions that
+    tie for the most share the score, so uniform attention, which sets `chance`, scores near 0.
+
+    Args:
+        model: `run.model`, or a TransformerLens model.
+        batch: A task's batch.
+        queries: The named position whose attention is measured.
+        seed: Seeds the intervals.
+
+    Returns:
+        The `decaying` scores, with the columns of `head_scores`. Then the profile, with one row per
+        head and distance up to 15: layer, head, distance, attention, low, high.
     """
     at = resolve_positions(batch, queries).reshape(len(batch), -1).cpu()
     distance = torch.arange(batch.length)
@@ -48,4 +59,5 @@ def attention_decay(
 def _overlap(back: Float[Tensor, "*rows distance"], seen: Tensor) -> Float[Tensor, "*rows"]:
     kernels = (rate ** torch.arange(back.shape[-1]) * seen for rate in RATES)
     overlaps = [back.minimum(k / k.sum(-1, keepdim=True).clamp_min(1)).sum(-1) for k in kernels]
-    return torch.stack(overlaps).amax(0) * (back[..., 0] >= back.amax(-1))
+    most = back == back.amax(-1, keepdim=True)
+    return torch.stack(overlaps).amax(0) * most[..., 0] / most.sum(-1)

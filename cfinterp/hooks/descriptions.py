@@ -11,13 +11,15 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from cfinterp.errors import require
-from cfinterp.hooks.collection import MAX_BYTES, observe
+from cfinterp.hooks.collection import MAX_BYTES
+from cfinterp.hooks.positions import rows_for
 from cfinterp.hooks.relations import uniform_attention
-from cfinterp.hooks.sites import check_heads
+from cfinterp.hooks.sites import check_heads, check_sites
 from cfinterp.hooks.tables import head_table, interval_table
-from cfinterp.models import Model
+from cfinterp.models import Adapter, Model
 from cfinterp.models.lens import Lens
-from cfinterp.models.running import Prompts, as_batch, chunks, lens_of
+from cfinterp.models.prompts import Prompts, check_tokens
+from cfinterp.models.read_in import token_ids
 from cfinterp.stats import ratio_interval
 from cfinterp.tasks import Batch
 
@@ -42,15 +44,26 @@ def describe_attention(
     attention_mask: Shaped[Tensor, "..."] | None = None,
     seed: int = 0,
 ) -> AttentionSummary:
-    """Entropy, distance, attention between roles, and mean patterns.
+    """Describe every head's attention without a hypothesis: its entropy, distance and targets.
 
-    `roles` is what `task.roles(batch)` returns: names, and each token's index among them. By
-    default the first token has one role and the rest another.
+    Args:
+        model: `run.model`, or a TransformerLens model.
+        batch: A task's batch, token ids or texts.
+        roles: What `task.roles(batch)` returns: names for the parts that tokens play, and each
+            token's index among them. By default the first token has one role and the rest another.
+        attention_mask: For token ids, 0 at padding.
+        seed: Seeds the intervals.
+
+    Returns:
+        `.heads` has each head's entropy in bits and distance in tokens, `.roles` its attention from
+        each role to each other, and `.mean_patterns` its mean pattern, [layer, head, query, key].
     """
-    prompts, cfg = as_batch(model, batch, attention_mask), lens_of(model).cfg
-    check_heads(lens_of(model), None)
+    adapter = Adapter(model)
+    prompts = adapter.as_batch(batch, attention_mask)
+    check_heads(adapter, None)
+    check_sites(adapter, ["pattern"])
     require(
-        4 * cfg.n_layers * cfg.n_heads * prompts.length**2 <= MAX_BYTES,
+        4 * adapter.n_layers * adapter.n_heads * prompts.length**2 <= MAX_BYTES,
         f"Mean patterns of {prompts.length} tokens would take over 4 GiB. Shorten the prompts.",
     )
     names, ids = roles or (["first", "other"], (prompts.real_tokens.cumsum(1) > 1).long())
@@ -58,14 +71,16 @@ def describe_attention(
         ids.shape == prompts.real_tokens.shape and ids.min() >= 0 and ids.max() < len(names),
         "roles must give every token of every prompt an index into the list of names.",
     )
-    keys = [("pattern", layer) for layer in range(cfg.n_layers)]
-    total = torch.zeros(())
+    keys = [("pattern", layer) for layer in range(adapter.n_layers)]
+    check_tokens(token_ids(prompts), adapter.n_ctx, adapter.d_vocab)
+    total, visible = torch.zeros(()), adapter.visible_keys(prompts.length)
     sums, chances = [], []
-    for chunk in chunks(model, prompts.replace(latents={"role": ids}), outputs=False):
-        seen = observe(model, chunk, keys, lambda _, p: _measure(chunk, len(names), p))  # noqa: B023
+    for chunk in adapter.chunks(prompts, outputs=False):
+        member = F.one_hot(rows_for(chunk, ids, "roles").to(adapter.device), len(names)).float()
+        seen = adapter.observe(chunk, keys, lambda _, p: _measure(chunk, member, p))  # noqa: B023
         sums.append(torch.stack([measures for measures, _ in seen.values()], 1))
         total = total + torch.stack([pattern for _, pattern in seen.values()])
-        chances.append(_measure(chunk, len(names), uniform_attention(model, chunk)[:, None])[0])
+        chances.append(_measure(chunk, member, uniform_attention(visible, chunk))[0])
 
     real = prompts.real_tokens.cpu()
     by_role = (F.one_hot(ids.cpu(), len(names)) * real[..., None]).sum(1)
@@ -73,12 +88,14 @@ def describe_attention(
         [real.sum(1, True).expand(-1, 2), by_role.repeat_interleave(len(names), 1)], 1
     )
     intervals = ratio_interval(torch.cat(sums), counts[:, None, None], seed)
-    chance = torch.cat(chances)[:, 0].sum(0) / counts.sum(0)
+    chance = (torch.cat(chances).sum(0) / counts.sum(0)).repeat_interleave(adapter.n_heads, 0)
     heads = [
-        head_table(intervals[..., i], "value").assign(measure=name, chance=chance[i].item())
+        head_table(intervals[..., i], "value").assign(
+            measure=name, chance=chance[:, i].double().numpy()
+        )
         for i, name in enumerate(("entropy", "distance"))
     ]
-    axes = {"layer": range(cfg.n_layers), "head": range(cfg.n_heads)}
+    axes = {"layer": range(adapter.n_layers), "head": range(adapter.n_heads)}
     between = interval_table(
         intervals[..., 2:], "attention", **axes, query_role=names, key_role=names
     )
@@ -86,20 +103,21 @@ def describe_attention(
         pd.concat(heads, ignore_index=True)[
             ["layer", "head", "measure", "value", "low", "high", "chance"]
         ],
-        between.assign(chance=chance[2:].repeat(cfg.n_layers * cfg.n_heads).numpy()),
+        between.assign(chance=chance[:, 2:].flatten().numpy()),
         total / real.sum(0)[:, None],
     )
 
 
 def _measure(
-    chunk: Batch, n_roles: int, pattern: Float[Tensor, "batch head query key"]
+    chunk: Batch,
+    member: Float[Tensor, "batch query role"],
+    pattern: Float[Tensor, "batch head query key"],
 ) -> tuple[Float[Tensor, "batch head measure"], Float[Tensor, "head query key"]]:
     """Sums over each prompt's queries (entropy, distance, role pairs), and over the prompts."""
     pattern = pattern.float().where(chunk.real_tokens[:, None, :, None], 0)
     place = torch.arange(chunk.length, device=pattern.device)
     entropy = torch.special.entr(pattern).sum((2, 3)) / math.log(2)
     distance = (pattern * (place[:, None] - place).abs()).sum((2, 3))
-    member = F.one_hot(chunk.latents["role"], n_roles).float()[:, None]
-    between = (member.mT @ pattern @ member).flatten(2)
+    between = (member[:, None].mT @ pattern @ member[:, None]).flatten(2)
     measures = torch.cat([entropy[..., None], distance[..., None], between], -1)
     return measures.cpu(), pattern.sum(0).cpu()

@@ -5,18 +5,19 @@ from collections.abc import Iterable
 
 import pandas as pd
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from cfinterp.errors import require_choice
-from cfinterp.hooks.collection import observe
-from cfinterp.hooks.copying import copying_scores
+from cfinterp.hooks.copying import copying_scores, has_copying_score
 from cfinterp.hooks.relations import TOKEN_KINDS, relation_masks, uniform_attention
-from cfinterp.hooks.sites import check_heads
+from cfinterp.hooks.sites import check_heads, check_sites
 from cfinterp.hooks.tables import head_table
-from cfinterp.models import Model
+from cfinterp.models import Adapter, Model
+from cfinterp.models.anatomy import without_hooks
 from cfinterp.models.lens import Lens
-from cfinterp.models.running import Prompts, as_batch, chunks, is_causal, lens_of
+from cfinterp.models.prompts import Prompts, check_tokens
+from cfinterp.models.read_in import token_ids
 from cfinterp.stats import ratio_interval
 from cfinterp.tasks import Batch
 
@@ -31,24 +32,46 @@ def head_scores(
     attention_mask: Shaped[Tensor, "..."] | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """A row for each head and kind: layer, head, kind, query, score, low, high, chance.
+    """Score every head on attention relations, such as induction or abduction.
 
-    A score is the mean attention that the relation's queries put on its keys, with a 95% interval
-    over prompts; `chance` is the score of uniform attention. Where a kind has several sets of
-    queries, each head gets its best, named in `query`. `copying` is read from the weights and has
-    no interval. A kind with no query in these prompts is left out, or is NaN if asked for.
+    A score is the mean attention that a relation's queries put on its keys. Where a kind has
+    several sets of queries, each head gets its best one. `copying` is read from the weights.
+
+    Args:
+        model: `run.model`, or a TransformerLens model.
+        batch: A task's batch, token ids or texts.
+        kinds: The relations to score. By default they are the task's own, `previous_token`,
+            `duplicate_token`, `induction` and `copying`, where the prompts have a query for them.
+        attention_mask: For token ids, 0 at padding.
+        seed: Seeds the intervals.
+
+    Returns:
+        One row per head and kind: layer, head, kind, query, score, low, high, chance. The interval
+        is 95%, over prompts, and `chance` is the score of uniform attention. The score is NaN for a
+        kind that was asked for and has no query.
+
+    Example:
+        >>> import cfinterp
+        >>> from cfinterp import hooks
+        >>> run = cfinterp.load("regression")
+        >>> scores = hooks.head_scores(run.model, run.task.sample(32, n=8), "abduction")
+        >>> scores.nlargest(1, "score")[["layer", "head", "query"]].values.tolist()
+        [[1, 0, 'index']]
     """
-    prompts, lens = as_batch(model, batch, attention_mask), lens_of(model)
-    check_heads(lens, None)
+    adapter = Adapter(model)
+    prompts = adapter.as_batch(batch, attention_mask)
+    check_heads(adapter, None)
+    check_sites(adapter, ["pattern"])
     known = list(dict.fromkeys([*(relation.kind for relation in prompts.relations), *TOKEN_KINDS]))
-    reads_what_it_writes = lens.cfg.d_vocab_out in (lens.cfg.d_vocab, -1)
-    if not prompts.inputs.is_floating_point() and reads_what_it_writes and is_causal(model):
+    if has_copying_score(adapter):
         known.append("copying")
     wanted = known if kinds is None else [kinds] if isinstance(kinds, str) else list(kinds)
     for kind in wanted:
         require_choice("kind of score", kind, known)
 
-    parts = [_attention_sums(model, chunk) for chunk in chunks(model, prompts, outputs=False)]
+    check_tokens(token_ids(prompts), adapter.n_ctx, adapter.d_vocab)
+    visible = adapter.visible_keys(prompts.length)
+    parts = [_attention_sums(adapter, c, visible) for c in adapter.chunks(prompts, outputs=False)]
     tables = []
     for kind, query in parts[0]:
         attention, chance, count = map(
@@ -56,10 +79,11 @@ def head_scores(
         )
         if kind in wanted and (kinds is not None or count.any()):
             table = head_table(ratio_interval(attention, count, seed), "score")
-            chance_level = (chance.sum() / count.sum()).item()
+            chance_level = (chance.sum(0) / count.sum()).double().numpy().repeat(adapter.n_heads)
             tables.append(table.assign(kind=kind, query=query, chance=chance_level))
     if "copying" in wanted:
-        scores = copying_scores(lens)
+        with adapter.state.running(None), without_hooks(adapter.lens):  # it runs the norms
+            scores = copying_scores(adapter.lens)
         table = head_table(torch.stack([scores, scores * math.nan, scores * math.nan]), "score")
         tables.append(table.assign(kind="copying", query="weights", chance=0.0))
     if not tables:
@@ -73,9 +97,11 @@ def head_scores(
     return best.sort_values(["order", "layer", "head"], ignore_index=True)[COLUMNS]
 
 
-def _attention_sums(model: Model | Lens, chunk: Batch) -> dict[tuple[str, str], tuple[Tensor, ...]]:
+def _attention_sums(
+    adapter: Adapter, chunk: Batch, visible: Bool[Tensor, "layer pos pos"]
+) -> dict[tuple[str, str], tuple[Tensor, ...]]:
     """For each relation and prompt: attention [layer, head], uniform attention, and queries."""
-    masks = relation_masks(model, chunk)
+    masks = relation_masks(adapter, chunk)
     stacked = torch.stack(list(masks.values()), -1).flatten(1, 2).float()
 
     def on_keys(
@@ -84,10 +110,10 @@ def _attention_sums(model: Model | Lens, chunk: Batch) -> dict[tuple[str, str], 
         scored = pattern.float().where(chunk.real_tokens[:, None, :, None], 0)
         return (scored.flatten(2) @ stacked).cpu()
 
-    keys = [("pattern", layer) for layer in range(lens_of(model).cfg.n_layers)]
-    attention = torch.stack(list(observe(model, chunk, keys, on_keys).values()), 1)
-    chance = on_keys("pattern", uniform_attention(model, chunk)[:, None])[:, 0]
+    keys = [("pattern", layer) for layer in range(adapter.n_layers)]
+    attention = torch.stack(list(adapter.observe(chunk, keys, on_keys).values()), 1)
+    chance = on_keys("pattern", uniform_attention(visible, chunk))
     return {
-        name: (attention[..., i], chance[:, i], mask.any(-1).sum(1).cpu())
+        name: (attention[..., i], chance[..., i], mask.any(-1).sum(1).cpu())
         for i, (name, mask) in enumerate(masks.items())
     }

@@ -1,78 +1,192 @@
-"""Names for the places in a model that hooks read and write."""
+"""The places in a model that hooks read and write."""
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
-from jaxtyping import Int, Shaped
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from cfinterp.errors import InputError, require, require_choice
-from cfinterp.models.lens import Lens
-from cfinterp.tasks import Batch
+from cfinterp.hooks.positions import NO_POSITION, Positions
+from cfinterp.models import Adapter
+from cfinterp.models.hooking import SITES, Key
 
-SITES = {
-    "resid_pre": "hook_resid_pre",
-    "q": "attn.hook_q",
-    "k": "attn.hook_k",
-    "v": "attn.hook_v",
-    "pattern": "attn.hook_pattern",
-    "z": "attn.hook_z",
-    "attn_out": "hook_attn_out",
-    "resid_mid": "hook_resid_mid",
-    "mlp_pre": "mlp.hook_pre",
-    "mlp_post": "mlp.hook_post",
-    "mlp_out": "hook_mlp_out",
-    "resid_post": "hook_resid_post",
-}
-"""Each site's TransformerLens hook within a block."""
+SiteName = Literal[
+    "resid_pre", "q", "k", "v", "pattern", "z", "attn_out",
+    "resid_mid", "mlp_pre", "mlp_post", "mlp_out", "resid_post",
+]  # fmt: skip
 HEAD_SITES = ("q", "k", "v", "z")
 """The sites of shape [batch, pos, head, d_head]."""
-READ_ONLY = ("pattern", "resid_mid", "mlp_pre")
-"""Some TransformerLens models discard an edit here, or pass it along one branch only."""
+_NOT_HERE = "This architecture has no tensor that means what that name means in other models."
 
 Head = tuple[int, int]
-Positions = str | int | Sequence[int | str] | Shaped[Tensor, "..."] | None
-"""Names or indices shared by all prompts, a [batch, k] tensor, a [batch, pos] mask, or None for all."""
-Places = Positions | Sequence[Positions]
-"""One choice of positions, or a list of them for a sweep to take in turn."""
 
 
-def sites_of(lens: Lens) -> list[str]:
-    """The sites that this model has."""
-    points, bare = lens.hook_dict, getattr(lens.cfg, "attn_only", False)
-    return [
-        site
-        for site, hook in SITES.items()
-        if f"blocks.0.{hook}" in points and not (bare and site.startswith(("mlp", "resid_mid")))
-    ]
+@dataclass(frozen=True)
+class Site:
+    """A place in a model: one activation of one layer, perhaps at some positions, heads or neurons.
+
+    Args:
+        name: The activation, such as `"resid_post"`, `"z"` (the heads' outputs before `W_O`) or
+            `"mlp_post"` (the MLP's neurons).
+        layer: The block, counted from 0.
+        positions: A named position such as `"query"`, an index (a negative one counts back from a
+            prompt's last real token), a list of those, a tensor with a row for each prompt (where
+            -1 means none), or a [batch, pos] mask. None is every position.
+        head: One head or several, at `q`, `k`, `v` or `z`. None is every head.
+        neurons: One neuron or several, at `mlp_post`. None is every neuron.
+
+    Example:
+        >>> from cfinterp import hooks
+        >>> print(hooks.Site("z", layer=1, head=0, positions="index"))
+        z of layer 1, head 0, at index
+    """
+
+    name: str
+    layer: int
+    positions: Positions = None
+    head: int | Sequence[int] | None = None
+    neurons: int | Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("site", self.name, SITES)
+        require(
+            self.head is None or self.name in HEAD_SITES,
+            f"{self.name} has no heads; leave out head=.",
+        )
+        require(
+            self.neurons is None or self.name == "mlp_post",
+            f'{self.name} has no neurons; they are at "mlp_post".',
+        )
+        for field in ("layer", "head", "neurons"):
+            object.__setattr__(self, field, _indices(field, getattr(self, field)))
+        require(isinstance(self.layer, int), f"layer must be one number, not {self.layer}.")
+        if isinstance(self.positions, list):
+            object.__setattr__(self, "positions", tuple(self.positions))
+
+    def __str__(self) -> str:
+        shown = "chosen positions" if isinstance(self.positions, Tensor) else self.positions
+        parts = {"head": self.head, "neurons": self.neurons, "at": shown}
+        named = [f"{word} {value}" for word, value in parts.items() if value is not None]
+        return ", ".join([f"{self.name} of layer {self.layer}", *named])
+
+    @property
+    def key(self) -> Key:
+        """The name and the layer."""
+        return self.name, self.layer
+
+    def read(
+        self, activation: Float[Tensor, "batch pos ..."], at: Int[Tensor, "batch ..."] | None
+    ) -> Float[Tensor, "batch ..."]:
+        """This site's part of a whole activation, at the positions `at`. -1 reads as zero."""
+        if at is not None:
+            activation = activation[_prompts(at), at.clamp_min(0)]
+            activation = activation.where(_widened(at >= 0, activation), 0)
+        return activation[self._units(activation)]
+
+    def written(
+        self,
+        activation: Float[Tensor, "batch pos ..."],
+        at: Int[Tensor, "batch ..."] | None,
+        values: Float[Tensor, "..."],
+    ) -> Float[Tensor, "batch pos ..."]:
+        """A copy of a whole activation in which `values` replace what `read` returns."""
+        part = activation.clone() if at is None else activation[_prompts(at), at.clamp_min(0)]
+        part[self._units(part)] = values.to(activation)
+        if at is None:
+            return part
+        if (
+            part.requires_grad and at.ndim == 2
+        ):  # a position named twice would get its gradient twice
+            at = at.where(~(at[:, :, None] == at[:, None]).tril(-1).any(-1), -1)
+        padded = torch.cat([activation, activation[:, :1]], 1)  # position -1 lands in the margin
+        padded[_prompts(at), at] = part
+        return padded[:, :-1].contiguous()
+
+    def _units(self, activation: Float[Tensor, "..."]) -> tuple[Any, ...]:
+        """The index of the heads or neurons."""
+        by_head = self.head is not None
+        chosen: Any = self.head if by_head else self.neurons
+        if chosen is None:
+            return (...,)
+        count = activation.shape[-1 - by_head]
+        require(
+            max(chosen if isinstance(chosen, tuple) else [chosen]) < count,
+            f"There is no {self}: this model has {'heads' if by_head else 'neurons'} 0 to "
+            f"{count - 1} there.",
+        )
+        return (
+            ...,
+            list(chosen) if isinstance(chosen, tuple) else chosen,
+            *[slice(None)] * by_head,
+        )
 
 
-def check_sites(lens: Lens, sites: Iterable[str]) -> None:
+def _index(given: Any) -> int:
+    """A whole number. An entry of a boolean mask is none, though Python reads it as 0 or 1."""
+    if isinstance(given, bool) or getattr(given, "dtype", None) == torch.bool:
+        raise TypeError
+    return operator.index(given)
+
+
+def _indices(what: str, given: Any) -> int | tuple[int, ...] | None:
+    if given is None:
+        return None
+    several = isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
+    try:
+        chosen = tuple(dict.fromkeys(map(_index, given if several else [given])))
+    except TypeError:
+        chosen = ()
+    require(chosen and min(chosen) >= 0, f"Give {what} as whole numbers from 0, not {given!r}.")
+    return chosen if several else chosen[0]
+
+
+def _prompts(at: Int[Tensor, "batch ..."]) -> Int[Tensor, "batch ..."]:
+    return _widened(torch.arange(len(at), device=at.device), at)
+
+
+def _widened(leading: Tensor, like: Tensor) -> Tensor:
+    return leading.reshape(*leading.shape, *[1] * (like.ndim - leading.ndim))
+
+
+def check_sites(adapter: Adapter, names: Iterable[str]) -> None:
     """Refuse a site that this model lacks."""
-    present = sites_of(lens)
-    for site in sites:
-        require_choice("site", site, present)
+    for name in names:
+        require_choice("site", name, adapter.sites, _NOT_HERE * (name in SITES))
 
 
-def check_editable(lens: Lens, site: str) -> None:
+def check_editable(adapter: Adapter, name: str) -> None:
     """Refuse a site that this model lacks, or at which an edit cannot be trusted."""
-    require_choice("site to edit", site, [name for name in sites_of(lens) if name not in READ_ONLY])
+    hint = (
+        "An edit there would be lost, or reach only one branch."
+        if name in adapter.sites
+        else _NOT_HERE * (name in SITES)
+    )
+    require_choice("site to edit", name, adapter.editable, hint)
 
 
-def hook_name(site: str, layer: int) -> str:
-    """The site's full TransformerLens name."""
-    return f"blocks.{layer}.{SITES[site]}"
+def check_site(adapter: Adapter, site: Site) -> None:
+    """Refuse a site that cannot be edited in this model."""
+    require(isinstance(site, Site), f'Give a site like hooks.Site("z", layer=1), not {site!r}.')
+    check_editable(adapter, site.name)
+    check_layers(adapter, [site.layer])
+    if isinstance(site.positions, Tensor) and site.positions.dtype != torch.bool:
+        require((site.positions >= 0).any(), NO_POSITION)
+    if site.head is not None:
+        heads = [site.head] if isinstance(site.head, int) else site.head
+        check_heads(adapter, [(site.layer, head) for head in heads])
 
 
-def check_layers(lens: Lens, layers: Iterable[Any] | None) -> list[int]:
+def check_layers(adapter: Adapter, layers: Iterable[Any] | None) -> list[int]:
     """`layers` as distinct plain integers; None is every layer."""
-    count = lens.cfg.n_layers
+    count = adapter.n_layers
     if layers is None:
         return list(range(count))
     try:
-        chosen = [operator.index(layer) for layer in layers]
+        chosen = [_index(layer) for layer in layers]
     except TypeError:
         raise InputError(f"Give layers as a list of numbers, like [0], not {layers!r}.") from None
     for layer in chosen:
@@ -80,79 +194,35 @@ def check_layers(lens: Lens, layers: Iterable[Any] | None) -> list[int]:
     return list(dict.fromkeys(chosen))
 
 
-def check_heads(lens: Lens, heads: Iterable[Any] | None) -> list[Head]:
+def index_pairs(given: Iterable[Any], what: str) -> list[tuple[int, int]]:
+    """Distinct (layer, head) or (layer, neuron) pairs, as plain integers."""
+    try:
+        return list(dict.fromkeys((_index(a), _index(b)) for a, b in given))
+    except (TypeError, ValueError):
+        raise InputError(
+            f"Give {what}s as a list of (layer, {what}) pairs, like [(1, 3)], not {given!r}."
+        ) from None
+
+
+def check_heads(adapter: Adapter, heads: Iterable[Any] | None) -> list[Head]:
     """`heads` as distinct (layer, head) pairs; None is every head."""
-    layers, count = lens.cfg.n_layers, lens.cfg.n_heads
+    layers, count = adapter.n_layers, adapter.n_heads
     require(count or heads in ((), []), "A recurrent model has no heads. Probe its resid_post.")
     if heads is None:
         return [(layer, head) for layer in range(layers) for head in range(count)]
-    try:
-        chosen = [(operator.index(layer), operator.index(head)) for layer, head in heads]
-    except (TypeError, ValueError):
-        raise InputError(
-            f"Give heads as a list of (layer, head) pairs, like [(1, 3)], not {heads!r}."
-        ) from None
+    chosen = index_pairs(heads, "head")
     for layer, head in chosen:
         require(
             0 <= layer < layers and 0 <= head < count,
             f"No head {layer}.{head}: this model has layers 0 to {layers - 1} "
             f"and heads 0 to {count - 1}.",
         )
-    return list(dict.fromkeys(chosen))
+    return chosen
 
 
-def resolve_positions(batch: Batch, positions: Positions) -> Int[Tensor, "batch ..."]:
-    """Indices into each prompt, [batch] or [batch, k], with -1 where there is no real token.
-
-    A negative integer counts back from a prompt's last real token. In a tensor, -1 means none.
-    """
-    real = batch.real_tokens
-    place = torch.arange(batch.length, device=real.device).expand_as(real)
-    if positions is None:
-        at = place
-    elif isinstance(positions, str):
-        require_choice("position", positions, batch.positions)
-        at = batch.positions[positions]
-    elif isinstance(positions, list | tuple) and any(isinstance(each, str) for each in positions):
-        parts = [resolve_positions(batch, each).reshape(len(batch), -1) for each in positions]
-        at = torch.cat(parts, 1)
-    elif isinstance(positions, Tensor):
-        at = _per_prompt(positions.to(real.device), place)
-        require(
-            batch.rows is not None or (at >= 0).any(),  # a chunk may well have none
-            "This tensor chooses no position: in a tensor -1 means none. For each prompt's last "
-            "token give the plain number -1.",
-        )
-    else:
-        at = torch.as_tensor(positions, device=real.device)
-        require(at.numel() > 0, "positions is empty; give at least one, or None for all.")
-        require(
-            at.ndim <= 1 and not at.is_floating_point() and at.dtype != torch.bool,
-            f"Give positions as names, whole numbers or a tensor with a row a prompt, not {positions}.",
-        )
-        end = (place * real).amax(1).reshape(-1, *[1] * at.ndim) + 1
-        at = torch.where(at < 0, end + at, at)
-        require((at >= 0).all(), f"Position {positions} lies before the start of a prompt.")
-    require(
-        ((at >= -1) & (at < batch.length)).all(),
-        f"A position is out of range: these prompts have positions 0 to {batch.length - 1}.",
-    )
-    return at.where(real.gather(1, at.reshape(len(batch), -1).clamp_min(0)).view(at.shape), -1)
-
-
-def _per_prompt(
-    given: Shaped[Tensor, "..."], place: Int[Tensor, "batch pos"]
-) -> Int[Tensor, "batch ..."]:
-    if given.dtype == torch.bool:
-        require(
-            given.shape == place.shape,
-            f"A mask of positions must be [batch, pos] = {list(place.shape)}, not {list(given.shape)}.",
-        )
-        return place.where(given, -1)
-    require(
-        given.ndim in (1, 2) and len(given) == len(place),
-        f"A tensor of positions must be [batch] or [batch, k] with batch = {len(place)}, not "
-        f"{list(given.shape)}. Give a list for positions that all prompts share.",
-    )
-    require(not given.is_floating_point(), f"Positions must be integers, not {given.dtype}.")
-    return given.long()
+def by_layer(pairs: Iterable[tuple[int, int]]) -> dict[int, list[int]]:
+    """The heads or neurons of each layer that has any."""
+    layers: dict[int, list[int]] = {}
+    for layer, index in pairs:
+        layers.setdefault(layer, []).append(index)
+    return layers

@@ -1,7 +1,9 @@
 """Transformers that read real-valued tokens and are TransformerLens models underneath."""
 
+from cfinterp.models.adapter import Adapter
 from cfinterp.models.config import ModelConfig
-from cfinterp.models.lens import load_pretrained
+from cfinterp.models.hugging_face import load_pretrained, loading_warnings
 from cfinterp.models.model import Model
+from cfinterp.models.wiring import NotASum
 
-__all__ = ["Model", "ModelConfig", "load_pretrained"]
+__all__ = ["Adapter", "Model", "ModelConfig", "NotASum", "load_pretrained", "loading_warnings"]

@@ -53,6 +53,16 @@ class ModelConfig:
         return self.kind in ("lstm", "gru", "elman")
 
     @property
+    def has_attention(self) -> bool:
+        """Whether the model has attention heads that do anything."""
+        return self.kind in ("full", "attn_only")
+
+    @property
+    def has_mlps(self) -> bool:
+        """Whether the model has MLPs."""
+        return self.kind in ("full", "mlp_only")
+
+    @property
     def head_width(self) -> int:
         """`d_head` with its default filled in."""
         return self.d_head or self.d_model // self.n_heads

@@ -8,12 +8,13 @@ import contextlib
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 
 from cfinterp.errors import require
 from cfinterp.models.config import ModelConfig
-from cfinterp.models.read_in import ReadIn, exact_product, gaussian, position_ids
+from cfinterp.models.products import linear
+from cfinterp.models.read_in import OutputUnits, ReadIn, exact_product, gaussian, position_ids
 from cfinterp.tasks import Batch, Spec
 
 ROTARY_BASE = 10_000
@@ -30,7 +31,7 @@ class Affine(nn.Module):
         self.bias = nn.Parameter(torch.zeros(d_out)) if bias else None
 
     def forward(self, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batch d_out"]:
-        return F.linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias)
 
 
 class Block(nn.Module):
@@ -55,7 +56,7 @@ class Block(nn.Module):
     def forward(
         self,
         x: Float[Tensor, "batch pos d_model"],
-        visible: Bool[Tensor, "#batch 1 query pos"] | None,
+        visible: Shaped[Tensor, "#batch 1 query pos"] | None,
         angles: Float[Tensor, "#batch pos 1 half"] | None,
         keep: Int[Tensor, "batch query"] | None = None,
     ) -> Float[Tensor, "batch query d_model"]:
@@ -65,7 +66,7 @@ class Block(nn.Module):
         else:
             q, k, v = self.qkv(self.ln1(x)).unflatten(-1, (3, self.config.n_heads, -1)).unbind(2)
             if angles is not None:
-                q, k = _rotate(q, angles), _rotate(k, angles)
+                q, k = rotate(q, angles), rotate(k, angles)
             q, k, v = (part.transpose(1, 2) for part in (_rows(q, keep), k, v))
             z = _attend(q, k, v, visible)
             x = _rows(x, keep) + self.attn_out(z.transpose(1, 2).flatten(2))
@@ -73,8 +74,9 @@ class Block(nn.Module):
             return x
         hidden = self.mlp_in(self.ln2(x))
         if self.config.gated_mlp:
-            gate, linear = hidden.chunk(2, -1)
-            return x + self.mlp_out(F.gelu(gate) * linear)
+            gate, value = hidden.chunk(2, -1)
+            # On a CPU, GELU is five times as fast if its bfloat16 input is contiguous.
+            return x + self.mlp_out(F.gelu(gate.contiguous()) * value)
         return x + self.mlp_out(F.gelu(hidden))
 
 
@@ -92,6 +94,7 @@ class FusedTransformer(nn.Module):
         self.blocks = nn.ModuleList(Block(config, generator) for _ in range(config.n_layers))
         self.ln_final = nn.LayerNorm(config.d_model)
         self.read_out = Affine(config.d_model, spec.d_output, generator, 0.1, bias=False)
+        self.output_units = OutputUnits(spec)
 
     def forward(self, batch: Batch, half: bool = False) -> Float[Tensor, "batch ... d_output"]:
         """The outputs at the batch's `read_at`, in the task's units.
@@ -111,11 +114,16 @@ class FusedTransformer(nn.Module):
             rates = ROTARY_BASE ** (-steps / self.config.head_width)
             angles = position_ids(batch)[..., None, None] * rates
         *early, final = self.blocks
+        last = last[:, None]
+        if half and x.is_cpu:
+            if visible is None:
+                visible = torch.ones(1, 1, batch.length, batch.length, dtype=torch.bool).tril()
+            visible, last = (torch.where(m, 0, -torch.inf).bfloat16() for m in (visible, last))
         with torch.autocast(x.device.type, torch.bfloat16) if half else contextlib.nullcontext():
             for block in early:
                 x = block(x, visible, angles)
-            x = final(x, last[:, None], angles, keep)
-        outputs = exact_product(self.ln_final(x), self.read_out.weight.T) * self.spec.output_scale
+            x = final(x, last, angles, keep)
+        outputs = self.output_units(exact_product(self.ln_final(x), self.read_out.weight.T))
         return outputs.view(*batch.read_at.shape, -1)
 
 
@@ -123,15 +131,15 @@ def _attend(
     q: Float[Tensor, "batch head query d_head"],
     k: Float[Tensor, "batch head pos d_head"],
     v: Float[Tensor, "batch head pos d_head"],
-    visible: Bool[Tensor, "#batch 1 query pos"] | None,
+    visible: Shaped[Tensor, "#batch 1 query pos"] | None,
 ) -> Float[Tensor, "batch head query d_head"]:
-    """Fused attention, except in bfloat16 on a CPU, where plain products are several times faster."""
-    if not (q.is_cpu and q.dtype == torch.bfloat16):
+    """Fused attention, or plain products if `visible` is a term to add to the scores.
+
+    In bfloat16 on a CPU, plain products are several times faster.
+    """
+    if visible is None or visible.dtype == torch.bool:
         return F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None)
-    if visible is None:
-        visible = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).tril()
-    scores = (q * q.shape[3] ** -0.5) @ k.mT
-    return scores.add_(torch.where(visible, 0, -torch.inf).to(q.dtype)).softmax(-1) @ v
+    return ((q * q.shape[3] ** -0.5) @ k.mT).add_(visible).softmax(-1) @ v
 
 
 def _rows(
@@ -142,8 +150,9 @@ def _rows(
     return x.gather(1, keep.view(*keep.shape, *[1] * (x.ndim - 2)).expand(-1, -1, *x.shape[2:]))
 
 
-def _rotate(
+def rotate(
     x: Float[Tensor, "batch pos head d_head"], angles: Float[Tensor, "#batch pos 1 half"]
 ) -> Float[Tensor, "batch pos head d_head"]:
+    """Rotary positions: turn each pair of channels by its angle."""
     even, odd, cos, sin = x[..., 0::2], x[..., 1::2], angles.cos(), angles.sin()
     return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2).to(x.dtype)

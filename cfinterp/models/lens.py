@@ -7,6 +7,7 @@ seconds to import, so it is imported only when a lens is first needed.
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -14,8 +15,6 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from cfinterp.devices import Device, resolve_device
-from cfinterp.errors import InputError
 from cfinterp.models.fused import ROTARY_BASE, FusedTransformer
 
 Lens = Any
@@ -67,7 +66,34 @@ def build_lens(net: FusedTransformer) -> Lens:
     held = lens_parameters(lens)
     for name, tensor in lens_views(net, lambda parameter: parameter.data).items():
         held[name].data = tensor
+    # The weights are shared, so none of them can hold the task's units. One scale for all outputs
+    # goes into the final norm, where it reaches every tool that reads through `ln_final` and `W_U`.
+    if spec.output_units:
+        _change_output(lens.unembed, net.output_units)
+    elif spec.output_scale != 1:
+        _change_output(lens.ln_final, partial(torch.mul, other=spec.output_scale))
     return lens.eval()
+
+
+def _change_output(module: Any, change: Callable[[Tensor], Tensor]) -> None:
+    """Change a module's output for good, ahead of its `hook_out` if it has one."""
+    if hasattr(module, "hook_out"):
+        module.hook_out.register_forward_pre_hook(partial(_changed, change))
+    else:
+        module.register_forward_hook(partial(_changed, change))
+
+
+def _changed(
+    change: Callable[[Tensor], Tensor], _: nn.Module, inputs: tuple[Tensor], *output: Tensor
+) -> Tensor:
+    return change((output or inputs)[0])
+
+
+def unshare(lens: Lens) -> Lens:
+    """Give the lens's weights memory of their own, and return it."""
+    for weight in lens_parameters(lens).values():
+        weight.data = weight.data.clone(memory_format=torch.contiguous_format)
+    return lens
 
 
 def lens_parameters(lens: Lens) -> dict[str, Tensor]:
@@ -78,6 +104,19 @@ def lens_parameters(lens: Lens) -> dict[str, Tensor]:
 def modules_of(lens: Lens) -> list[nn.Module]:
     """Every module that runs. A bridge's own list leaves out parts of the model that it wraps."""
     return [*lens.modules(), *getattr(lens, "original_model", nn.Module()).modules()]
+
+
+@contextlib.contextmanager
+def evaluating(lens: Lens) -> Iterator[None]:
+    """Turn dropout off, and then put each module's mode back."""
+    training = [module for module in modules_of(lens) if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def lens_views(net: FusedTransformer, read: Callable[[Any], Tensor]) -> dict[str, Tensor]:
@@ -133,42 +172,10 @@ def lens_views(net: FusedTransformer, read: Callable[[Any], Tensor]) -> dict[str
     return views
 
 
-@contextlib.contextmanager
-def attached(lens: Lens, hooks: list[tuple[str, Any]], first: bool = False) -> Iterator[None]:
-    """Attach `(name, fn(activation, hook))` pairs, then remove exactly those.
+def __getattr__(name: str) -> Any:
+    """Keep `load_pretrained` importable from here, as well as from `cfinterp.models`."""
+    if name != "load_pretrained":
+        raise AttributeError(name)
+    from cfinterp.models.hugging_face import load_pretrained
 
-    They are marked permanent, so a `run_with_cache` or `reset_hooks` inside does not clear them.
-    """
-    points, added = lens.hook_dict if hooks else {}, []
-    try:
-        for name, function in hooks:
-            point = points[name]
-            point.add_hook(function, is_permanent=True, prepend=first)
-            added.append((point, point.fwd_hooks[0 if first else -1]))
-        yield
-    finally:
-        for point, handle in added:
-            handle.hook.remove()
-            point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
-
-
-def hooks_on(lens: Lens) -> set[int]:
-    """An id for each forward hook now attached."""
-    return {handle.hook.id for point in lens.hook_dict.values() for handle in point.fwd_hooks}
-
-
-def load_pretrained(name: str, device: Device = "auto") -> Lens:
-    """A Hugging Face model, by id or folder, with its weights as published.
-
-    This is a `TransformerBridge` on both versions, since 3.x's `HookedTransformer` loads only
-    the decoders on a fixed list.
-    """
-    target = resolve_device(device)
-    from transformer_lens.model_bridge import TransformerBridge
-
-    try:
-        with torch.random.fork_rng(devices=[]):
-            return TransformerBridge.boot_transformers(name, device=str(target)).eval()
-    except Exception as error:  # the hub, transformers and TransformerLens each have their own
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise InputError(f"Could not load {name!r} from Hugging Face: {reason}") from error
+    return load_pretrained

@@ -26,10 +26,27 @@ def exact_product(
     return (x.double() @ weight.double()).to(x.dtype) if x.is_cuda else x @ weight
 
 
+class OutputUnits(nn.Module):
+    """Takes the read-out's values to the task's units: `outputs * scale + location`."""
+
+    location: Tensor
+    scale: Tensor
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        location, scale = torch.tensor(spec.output_units or [(0.0, 1.0)]).T
+        self.register_buffer("location", location.clone(), persistent=False)
+        self.register_buffer("scale", scale * spec.output_scale, persistent=False)
+
+    def forward(self, outputs: Float[Tensor, "*batch output"]) -> Float[Tensor, "*batch output"]:
+        return torch.addcmul(self.location, outputs, self.scale)
+
+
 class ReadIn(nn.Module):
     """Turns a batch into the two terms whose sum enters the first block."""
 
     inverse_scales: Tensor
+    units: Tensor
 
     def __init__(self, config: ModelConfig, spec: Spec, generator: torch.Generator) -> None:
         super().__init__()
@@ -50,6 +67,10 @@ class ReadIn(nn.Module):
         slots = torch.eye(spec.n_tokens, len(spec.scales)) / torch.tensor(spec.scales)
         slots = slots.sum(1, keepdim=True) if self.shared else slots
         self.register_buffer("inverse_scales", slots, persistent=False)
+        if spec.input_units:
+            plain = [((0.0, 1.0),) * spec.d_input] * (spec.n_tokens - len(spec.input_units))
+            units = torch.tensor([*spec.input_units, *plain])
+            self.register_buffer("units", units, persistent=False)
 
     @torch.no_grad()
     def _start_as_sinusoids(self, waves: int) -> None:
@@ -80,7 +101,11 @@ class ReadIn(nn.Module):
         if self.values is None:
             embedded = F.embedding(ids, self.tokens)
         else:
-            slotted = self.inverse_scales[ids][..., None] * batch.inputs[..., None, :]
+            inputs = batch.inputs
+            if self.spec.input_units:
+                location, scale = self.units[ids].unbind(-1)
+                inputs = (inputs - location) / scale
+            slotted = self.inverse_scales[ids][..., None] * inputs[..., None, :]
             if self.shared:
                 ids = ids * (ids >= len(self.spec.scales))
             values = exact_product(slotted.flatten(-2).to(self.values.dtype), self.values)

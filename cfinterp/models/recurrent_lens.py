@@ -23,6 +23,15 @@ class _HookedLayer(nn.Module):
         return self.hook_resid_post(self.layer(self.hook_resid_pre(x))[0])
 
 
+class _ReadOut(nn.Module):
+    def __init__(self, net: FusedRecurrent) -> None:
+        super().__init__()
+        self.weight, self.units = net.read_out.weight, net.output_units
+
+    def forward(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_output"]:
+        return self.units(x @ self.weight.T)
+
+
 class HookedRecurrent(HookedRootModule):
     """Shares its layers with `net`. `Model` feeds the embeddings in, as it does for transformers."""
 
@@ -38,7 +47,7 @@ class HookedRecurrent(HookedRootModule):
         )
         self.hook_embed, self.hook_pos_embed = HookPoint(), HookPoint()
         self.blocks = nn.ModuleList(map(_HookedLayer, net.blocks))
-        self.unembed = net.read_out
+        self.unembed = _ReadOut(net)
         self.setup()
 
     def forward(self, ids: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch _ d_output"]:

@@ -1,11 +1,13 @@
-"""Interactive attention maps."""
+"""One prompt's attention as a plotly figure, and the checks on weights that users bring."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from cfinterp.errors import InputError, require
 from cfinterp.plots.style import COLOURS, plain, selector, styled
@@ -22,33 +24,32 @@ def attention_map(
     start: tuple[int, int] = (0, 0),
     title: str | None = None,
 ) -> go.Figure:
-    """One prompt's attention: [query, key], [head, query, key] or [layer, head, query, key].
+    """Draw one prompt's attention, with menus for the layer and head.
 
-    Menus choose the layer and head, at first `start`. `marks` outlines key positions by name.
+    For every head at once, several prompts and their tokens, use `attention_explorer`.
+
+    Args:
+        pattern: Weights of shape [layer, head, query, key], [head, query, key] or [query, key], or a
+            sequence with one tensor for each layer, like Hugging Face's `attentions`.
+        labels: A text for each token.
+        marks: Key positions to outline, by name.
+        start: The (layer, head) that shows at first.
+        title: A title above the figure.
+
+    Returns:
+        The figure.
+
+    Example:
+        >>> import torch
+        >>> from cfinterp import plots
+        >>> figure = plots.attention_map(torch.eye(3), ["a", "b", "c"], marks={"b": 1})
     """
-    weights = torch.as_tensor(pattern).detach()
-    require(
-        2 <= weights.ndim <= 4 and weights.shape[-1] == weights.shape[-2] and weights.numel(),
-        f"Expected one prompt's [head, query, key] pattern, not shape {list(weights.shape)}. "
-        'From a cache, take cache["pattern", layer][prompt].',
-    )
-    require(
-        weights.numel() <= MAX_WEIGHTS,
-        f"This map has {weights.numel():,} weights and a browser copes with {MAX_WEIGHTS:,}. "
-        "Draw fewer layers or heads, or a shorter prompt: pattern[:4, :200, :200].",
-    )
-    require(weights.isfinite().all(), "The pattern holds NaN or infinity; cut off any padding.")
-    weights = weights.reshape(*[1] * (4 - weights.ndim), *weights.shape)
+    weights = as_patterns(pattern, _check_size)
     layers, heads, length, _ = weights.shape
-    if labels is not None and len(labels) != length:
-        raise InputError(f"Give one label a token: the pattern has {length}, not {len(labels)}.")
-    require(
-        0 <= start[0] < layers and 0 <= start[1] < heads,
-        f"start must be a (layer, head) below ({layers}, {heads}), not {start}.",
-    )
-    values = weights.cpu().double().numpy()
+    names, start = token_labels(labels, length), check_start(start, layers, heads)
+    values = weights.double().numpy()
     # The position makes each tick unique; plotly would merge rows that share a label.
-    ticks = [f"{plain(labels[i])} ({i})" if labels is not None else str(i) for i in range(length)]
+    ticks = names if labels is None else [f"{plain(name)} ({i})" for i, name in enumerate(names)]
     figure = go.Figure(
         [
             go.Heatmap(
@@ -72,6 +73,7 @@ def attention_map(
     if heads > 1:
         data = [{"z": list(values[:, head].round(4))} for head in range(heads)]
         menus.append(selector([f"head {i}" for i in range(heads)], data, 0, start[1]))
+    require(isinstance(marks, Mapping | None), 'Give marks as a dict, such as {"answer": 3}.')
     for order, (name, place) in enumerate((marks or {}).items()):
         require(0 <= place < length, f"The mark {name!r} must lie from 0 to {length - 1}.")
         line = {"color": COLOURS[1], "width": 1}
@@ -103,3 +105,59 @@ def attention_map(
         yaxis={**axis, "title": "query", "range": [length - 0.5, -0.5]},
     )
     return styled(figure, title, height=min(820, 380 + 9 * length))
+
+
+def as_patterns(
+    pattern: Any, check_size: Callable[[int], None]
+) -> Float[Tensor, "layer head query key"]:
+    """One prompt's weights on the CPU. `check_size` can refuse their number before any is copied."""
+    try:
+        by_layer = isinstance(pattern, list | tuple) and getattr(pattern[0], "ndim", 0) >= 2
+        parts = [torch.as_tensor(part).detach() for part in (pattern if by_layer else [pattern])]
+    except (TypeError, ValueError, RuntimeError, IndexError):
+        raise InputError(
+            f"Expected attention weights, not this {type(pattern).__name__}. From a cache, take "
+            'cache["pattern", layer][prompt]. Hugging Face gives them with attn_implementation="eager".'
+        ) from None
+    check_size(sum(part.numel() for part in parts))
+    require(len({part.shape for part in parts}) == 1, "The layers' patterns differ in shape.")
+    weights = torch.stack(parts) if by_layer else parts[0]
+    if weights.ndim == 5 and weights.shape[1] == 1:  # a batch of one prompt in each layer
+        weights = weights[:, 0]
+    require(
+        2 <= weights.ndim <= 4 and weights.shape[-1] == weights.shape[-2] and weights.numel(),
+        f"Expected one prompt's [head, query, key] pattern, not shape {list(weights.shape)}. "
+        'From a cache, take cache["pattern", layer][prompt].',
+    )
+    require(weights.isfinite().all(), "The pattern holds NaN or infinity; cut off any padding.")
+    return weights.reshape(*[1] * (4 - weights.ndim), *weights.shape).cpu().float()
+
+
+def token_labels(labels: Sequence[str] | None, length: int) -> list[str]:
+    """A text for each token: the user's, or its position."""
+    given: Any = range(length) if labels is None else labels
+    given = given.tolist() if hasattr(given, "tolist") else given
+    require(isinstance(given, Iterable), f"labels must be a list of texts, not {given!r}.")
+    names = [str(label) for label in given]
+    require(
+        len(names) == length, f"Give one label a token: the pattern has {length}, not {len(names)}."
+    )
+    return names
+
+
+def check_start(start: Any, layers: int, heads: int) -> tuple[int, int]:
+    """A (layer, head) of this model, as plain integers."""
+    pair = tuple(start) if isinstance(start, Iterable) else ()
+    require(
+        len(pair) == 2 and pair[0] in range(layers) and pair[1] in range(heads),
+        f"start must be a (layer, head) below ({layers}, {heads}), not {start}.",
+    )
+    return int(pair[0]), int(pair[1])
+
+
+def _check_size(weights: int) -> None:
+    require(
+        weights <= MAX_WEIGHTS,
+        f"This map has {weights:,} weights and a browser copes with {MAX_WEIGHTS:,}. "
+        "Draw fewer layers or heads, or a shorter prompt: pattern[:4, :200, :200].",
+    )

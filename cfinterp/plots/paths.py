@@ -8,15 +8,32 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from cfinterp.errors import require
+from cfinterp.plots.panels import as_numbers
 from cfinterp.plots.style import COLOURS, GREYS, plain, selector, styled
 
 
 def trajectories(times: Any, paths: Mapping[str, Any]) -> go.Figure:
-    """Named paths, each [example, event, 2], at `times` [example, event], with an example menu."""
+    """Draw two-species paths over time and in the phase plane, with a menu of examples.
+
+    Args:
+        times: The time of each event, [example, event].
+        paths: Paths by name, each [example, event, 2]. The first is drawn grey.
+
+    Returns:
+        The figure.
+
+    Example:
+        >>> from cfinterp import plots, tasks
+        >>> latents = tasks.LotkaVolterra().sample(2, n=10).latents
+        >>> paths = {name: latents[name][..., 0] for name in ("factual", "counterfactual")}
+        >>> figure = plots.trajectories(latents["times"], paths)
+    """
+    require(isinstance(paths, Mapping), 'Give paths as a dict, such as {"factual": path}.')
+    times, paths = as_numbers(times, "times"), {k: as_numbers(v, k) for k, v in paths.items()}
     shapes = {name: list(path.shape) for name, path in paths.items()}
     require(
-        paths and all(shape == [*times.shape, 2] for shape in shapes.values()),
-        f"Each path must have shape {[*times.shape, 2]}, to match the times; got {shapes}.",
+        paths and times.ndim == 2 and all(shape == [*times.shape, 2] for shape in shapes.values()),
+        f"Each path must have shape {[*times.shape, 2]}, to match times of [example, event]; got {shapes}.",
     )
 
     def example(index: int) -> dict[str, list[Any]]:
@@ -44,8 +61,12 @@ def trajectories(times: Any, paths: Mapping[str, Any]) -> go.Figure:
         )
     for column, (x, y) in enumerate((("time", "x"), ("time", "y"), ("x", "y")), start=1):
         figure.update_xaxes(title=x, col=column).update_yaxes(title=y, title_standoff=2, col=column)
+    examples = range(len(times))
+    unzoomed = {f"{axis}axis{panel}.autorange": True for axis in "xy" for panel in ("", 2, 3)}
     menu = selector(
-        [f"example {i}" for i in range(len(times))], list(map(example, range(len(times))))
+        [f"example {i}" for i in examples],
+        list(map(example, examples)),
+        layouts=[unzoomed] * len(times),
     )
     return styled(
         figure.update_layout(updatemenus=[menu], legend={"orientation": "h", "y": 1.14}), None

@@ -1,42 +1,53 @@
 """A report: one HTML page that opens offline, with its tables and headline figures beside it."""
 
-import html
 import json
 import os
 import platform
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.offline import get_plotlyjs
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from cfinterp.errors import require
 from cfinterp.files import write_atomic, write_csv, write_json
+from cfinterp.plots.explorer.view import ASSETS, Explorer
+from cfinterp.plots.export import Format, check_pdf_export, write_figures
+from cfinterp.plots.glossary import Glossary, words_on
+from cfinterp.plots.page import document, figure_element, framed, slug, tag
 
-STYLE = """
-body { font: 16px/1.55 system-ui, sans-serif; color: #1d232a; max-width: 1040px;
-       margin: 2.5rem auto; padding: 0 1.25rem; overflow-wrap: anywhere; }
-h1 { font-size: 1.7rem; margin-bottom: .2rem; }
-h2 { font-size: 1.2rem; margin-top: 2.4rem; border-top: 1px solid #dde2e7; padding-top: 1.2rem; }
-.subtitle, footer { color: #5b6670; } footer { margin-top: 3rem; font-size: .85rem; }
-.findings { background: #f1f6fa; border-left: 4px solid #0072b2; padding: .8rem 1rem .8rem 2rem; }
-.warning { background: #fdf3e7; border-left: 4px solid #d55e00; padding: .6rem 1rem; }
-table { display: block; overflow-x: auto; overflow-wrap: normal;
-        border-collapse: collapse; font-size: .88rem; font-variant-numeric: tabular-nums; }
-th, td { padding: .25rem .6rem; text-align: left; border-bottom: 1px solid #dde2e7; }
-"""
-PLOT_OPTIONS = {"displaylogo": False, "toImageButtonOptions": {"format": "svg"}}
+Block = Callable[[Glossary], str]
+"""A part of the page. It is made when the page is, so that terms can be defined at any time."""
 
 
 class Report:
-    """Gathers a study's findings, figures and tables; `save` writes them all.
+    """A study's findings, figures and tables, as a page that opens offline.
 
-    All text is escaped, so names from users' files stay text.
+    A report shows itself in a notebook, and `save` writes it to a folder. All text is escaped, so
+    names from users' files stay text.
+
+    Args:
+        title: The page's heading.
+        subtitle: A line under it, such as the model that the report is about.
+
+    Example:
+        >>> import pandas as pd
+        >>> from cfinterp import plots
+        >>> scores = pd.DataFrame({"layer": [0, 0], "head": [0, 1], "score": [0.1, 0.9]})
+        >>> report = plots.Report("Induction heads")
+        >>> report.define({"induction score": "Attention to the token after an earlier copy."})
+        >>> report.findings.append("Head 0.1 has an induction score of 0.9.")
+        >>> report.section("Scores", "One cell for each head.", plots.heatmap(scores))
+        >>> report.tables["scores"] = scores
+        >>> report.save("reports/example")
+        Head 0.1 has an induction score of 0.9.
+        <BLANKLINE>
+        Report: reports/example/report.html
     """
 
     def __init__(self, title: str, subtitle: str = "") -> None:
@@ -48,84 +59,216 @@ class Report:
         self.tables: dict[str, pd.DataFrame] = {}
         """Tables by name, each saved as NAME.csv."""
         self.figures: list[go.Figure] = []
+        """The figures of the sections, in order."""
+        self.options: dict[str, Any] = {}
+        """The options that the study ran with, for results.json."""
         self._warnings: list[str] = []
         self._printed: list[pd.DataFrame] = []
-        self._body: list[str] = []
+        self._opening: list[Block] = []
+        self._body: list[Block] = []
+        self._named: dict[str, go.Figure] = {}
+        self._heading = ""
+        self._assets: tuple[str, ...] = ()
+        self._terms: dict[str, str] = {}
+        self._columns: dict[str, str] = {}
 
-    def section(self, heading: str, text: str, *figures: go.Figure) -> None:
-        """Add a heading, a paragraph and figures."""
-        self._body += [_tag("h2", heading), _tag("p", text)]
+    def __repr__(self) -> str:
+        return "\n".join([self.title, *self._sentences(), f"Tables: {', '.join(self.tables)}"])
+
+    def _repr_html_(self) -> str:
+        return framed(self._page(), self.title)
+
+    def introduce(self, text: str, *pictures: go.Figure) -> None:
+        """Open the page, above the findings, with a paragraph and small pictures side by side.
+
+        Args:
+            text: A few sentences on the task and the question. Call again for another paragraph.
+            *pictures: Such as a `causal_graph` and a `prompt_diagram`. The last gets most room.
+        """
+        _check_parts(text, pictures, go.Figure)
+        prefix = f"picture-{len(self._opening)}"
+        row = "".join(figure_element(each, f"{prefix}-{i}") for i, each in enumerate(pictures))
+        shown = tag("p", text) + f'<div class="pictures">{row}</div>'
+        self._opening.append(lambda glossary: shown + glossary.for_text(text))
+
+    def define(
+        self, terms: Mapping[str, str] | None = None, *, columns: Mapping[str, str] | None = None
+    ) -> None:
+        """Give definitions, each of which is printed once, where the page first needs it.
+
+        A term or column that the page never uses is left out, so one glossary can serve many
+        reports, and it does not matter when it is given.
+
+        Args:
+            terms: The meaning of each term. Terms are looked for in all text, tables, axis titles
+                and legends, in the singular and plural.
+            columns: The meaning of each column name, which is looked for in tables' headers only.
+        """
+        self._terms |= terms or {}
+        self._columns |= columns or {}
+
+    def section(self, heading: str, text: str, *figures: go.Figure | Explorer) -> None:
+        """Add a heading, a paragraph and figures.
+
+        Args:
+            heading: The section's heading, which also names its figures' files.
+            text: The paragraph under the heading.
+            *figures: Plotly figures, or an `Explorer`.
+        """
+        _check_parts(text, figures)
+        self._heading = heading
+        self._body.append(lambda _: tag("h2", heading))
+        self.paragraph(text, *figures)
+
+    def paragraph(self, text: str, *figures: go.Figure | Explorer) -> None:
+        """Add a paragraph and figures to the current section.
+
+        Args:
+            text: The paragraph.
+            *figures: Plotly figures, or an `Explorer`.
+        """
+        _check_parts(text, figures)
+        drawn = [words_on(figure) for figure in figures if isinstance(figure, go.Figure)]
+        words = "\n".join([self._heading, text, *drawn])
+        self._body.append(lambda glossary: tag("p", text) + glossary.for_text(words))
         for figure in figures:
-            self.figures.append(figure)
-            self._body.append(
-                figure.to_html(
-                    full_html=False,
-                    include_plotlyjs=False,
-                    config=PLOT_OPTIONS,
-                    div_id=f"figure-{len(self.figures)}",
-                    default_height=f"{figure.layout.height or 450}px",
-                    auto_play=False,
-                )
-            )
+            self._add(figure)
 
-    def show(self, table: pd.DataFrame, *, printed: bool = False) -> None:
-        """Put a short table on the page, and in the terminal too if `printed`."""
-        self._body.append(table.astype(object).map(_cell).to_html(index=False, border=0))
+    def show(
+        self,
+        table: pd.DataFrame,
+        *,
+        printed: bool = False,
+        columns: Mapping[str, str] | None = None,
+    ) -> None:
+        """Put a short table on the page.
+
+        Args:
+            table: The rows to show. To save a table as a CSV file, put it in `tables`.
+            printed: Whether `save` also prints it in the terminal.
+            columns: Meanings of this table's columns, which take the place of those from `define`.
+        """
+        require(isinstance(table, pd.DataFrame), f"Show a DataFrame, not a {type(table).__name__}.")
+        cells = table.astype(object).map(_cell)
+        shown, words = cells.to_html(index=False, border=0), "\n".join(cells.to_numpy().flat)
+        names = [str(name) for name in table.columns]
+        self._body.append(lambda glossary: shown + glossary.for_table(names, words, columns or {}))
         if printed:
             self._printed.append(table)
 
     def warn(self, text: str) -> None:
-        """Add a warning under the findings."""
+        """Add a warning under the findings.
+
+        Args:
+            text: The warning, as a sentence.
+        """
         self._warnings.append(text)
 
-    def save(self, out: Path, options: dict[str, Any]) -> None:
-        """Write report.html, results.json and the CSV files into `out`, and print the findings."""
-        versions, stale = installed_versions(), _earlier_tables(out) - set(self.tables)
-        for name, table in self.tables.items():
-            write_csv(out / f"{name}.csv", table)
-        notes = {"findings": self.findings, "warnings": self._warnings, "csv": list(self.tables)}
-        write_json(
-            out / "results.json", self.results | notes | {"options": options, "versions": versions}
-        )
-        write_atomic(out / "report.html", self._page(versions))
-        for file in list(out.glob("*.csv")):
-            if file.stem in stale:
-                file.unlink()
+    def save(
+        self,
+        out: str | Path,
+        options: dict[str, Any] | None = None,
+        *,
+        figures: Format | None = None,
+    ) -> None:
+        """Write report.html, results.json and a CSV file for each table, and print the findings.
+
+        Args:
+            out: The folder. An earlier report there is replaced, and other files are left alone.
+            options: Recorded in results.json, in place of the report's own `options`.
+            figures: Also write each figure in this format, into the folder `figures` under `out`.
+                This needs the `pdf` extra, and Chrome or Chromium.
+        """
+        out = Path(out)
+        self.check_output(out, figures)
+        stale = _earlier_files(out)
+        written = [out / f"{name}.csv" for name in self.tables]
+        for path, table in zip(written, self.tables.values(), strict=True):
+            write_csv(path, table)
+        images = [f"{name}.{figures}" for name in self._named if figures]
+        notes = {
+            "findings": self.findings,
+            "warnings": self._warnings,
+            "csv": list(self.tables),
+            **({"figure_files": images} if images else {}),
+            "options": self.options if options is None else options,
+            "versions": self.versions(),
+        }
+        write_json(out / "results.json", self.results | notes)
+        write_atomic(out / "report.html", self._page())
+        for file in stale.difference(written):
+            file.unlink()
 
         console = Console(highlight=False, markup=False, emoji=False)
         for table in self._printed:
             print_table(table)
-        for sentence in (*self.findings, *(f"Warning: {text}" for text in self._warnings)):
+        for sentence in self._sentences():
             console.print(sentence, soft_wrap=True)
         console.print(f"\nReport: {out / 'report.html'}", soft_wrap=True)
+        if figures and write_figures(self._named, out / "figures", figures):
+            console.print(f"Figures: {out / 'figures'}", soft_wrap=True)
 
-    def _page(self, versions: dict[str, str]) -> str:
-        made_with = ", ".join(f"{name} {number}" for name, number in versions.items())
-        return "\n".join(
-            [
-                '<!doctype html><html lang="en"><head><meta charset="utf-8">',
-                '<meta name="viewport" content="width=device-width, initial-scale=1">',
-                _tag("title", self.title),
-                f"<style>{STYLE}</style><script>{get_plotlyjs()}</script></head><body>",
-                _tag("h1", self.title),
-                _tag("p", self.subtitle, "subtitle"),
-                f'<ul class="findings">{"".join(_tag("li", text) for text in self.findings)}</ul>',
-                *(_tag("p", text, "warning") for text in self._warnings),
-                *self._body,
-                _tag("footer", f"Brackets and bands are 95% bootstrap intervals. {made_with}."),
-                "</body></html>",
-            ]
-        )
+    @staticmethod
+    def check_output(out: str | Path, figures: Format | None = None) -> None:
+        """Refuse what `save` would refuse, before any work is done for the report.
+
+        Args:
+            out: The folder, which must be writable.
+            figures: The format of the figures' files, if any, for which kaleido must be installed.
+        """
+        check_writable(Path(out))
+        if figures is not None:
+            check_pdf_export(figures)
+
+    @staticmethod
+    def versions() -> dict[str, str]:
+        """The versions that a result may depend on.
+
+        Returns:
+            The versions of Python, cfinterp, torch, TransformerLens and numpy, by name.
+        """
+        packages = ("cfinterp", "torch", "transformer-lens", "numpy")
+        return {"python": platform.python_version()} | {name: version(name) for name in packages}
+
+    def _add(self, figure: go.Figure | Explorer) -> None:
+        self.figures.append(figure.figure() if isinstance(figure, Explorer) else figure)
+        name = f"{slug(self.title)}-{len(self.figures)}-{slug(self._heading)}"
+        self._named[name], identifier = self.figures[-1], f"figure-{len(self.figures)}"
+        if isinstance(figure, Explorer):
+            shown, self._assets = figure._element(identifier, name), ASSETS
+        else:
+            shown = figure_element(figure, identifier, name)
+        self._body.append(lambda _: shown)
+
+    def _sentences(self) -> list[str]:
+        return [*self.findings, *(f"Warning: {text}" for text in self._warnings)]
+
+    def _page(self) -> str:
+        glossary = Glossary(self._terms, self._columns)
+        made_with = ", ".join(f"{name} {number}" for name, number in self.versions().items())
+        findings = "".join(tag("li", text) for text in self.findings)
+        body = [
+            tag("h1", self.title),
+            tag("p", self.subtitle, "subtitle"),
+            *(block(glossary) for block in self._opening),
+            f'<ul class="findings">{findings}</ul>' if findings else "",
+            *(tag("p", text, "warning") for text in self._warnings),
+            glossary.for_text("\n".join(self._sentences())),
+            *(block(glossary) for block in self._body),
+            tag("footer", f"Brackets and bands are 95% intervals. Made with {made_with}."),
+        ]
+        return document(self.title, body, self._assets)
 
 
-def installed_versions() -> dict[str, str]:
-    """The versions that a result may depend on."""
-    packages = ("cfinterp", "torch", "transformer-lens", "numpy")
-    return {"python": platform.python_version()} | {name: version(name) for name in packages}
+installed_versions = Report.versions
 
 
 def print_table(table: pd.DataFrame) -> None:
-    """Print a short table. Into a file or a pipe, no cell is folded."""
+    """Print a short table as a report does. Into a file or a pipe, no cell is folded.
+
+    Args:
+        table: The rows to print, without their index.
+    """
     shown = Table(*(Column(Text(str(name))) for name in table.columns), box=None)
     for row in table.astype(object).map(_cell).itertuples(index=False):
         shown.add_row(*(Text(cell, overflow="fold") for cell in row))
@@ -141,17 +284,26 @@ def check_writable(out: Path) -> None:
     )
 
 
-def _earlier_tables(out: Path) -> set[str]:
-    """The tables of the report now in `out`. Any other file there is the user's."""
+def _check_parts(text: Any, figures: tuple[Any, ...], kinds: Any = go.Figure | Explorer) -> None:
+    require(isinstance(text, str), 'A paragraph of text comes before the figures; it may be "".')
+    for figure in figures:
+        require(
+            isinstance(figure, kinds),
+            f"Expected a plotly figure, not a {type(figure).__name__}. Give each figure as an "
+            "argument of its own, and a table to `show`.",
+        )
+
+
+def _earlier_files(out: Path) -> set[Path]:
+    """The tables and figures of the report now in `out`. Any other file there is the user's."""
     try:
-        return set(json.loads((out / "results.json").read_bytes())["csv"])
-    except (OSError, ValueError, KeyError, TypeError):
+        notes = json.loads((out / "results.json").read_bytes())
+        tables = {file for file in out.glob("*.csv") if file.stem in notes["csv"]}
+        return tables | {
+            f for f in out.glob("figures/*") if f.name in notes.get("figure_files", ())
+        }
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return set()
-
-
-def _tag(name: str, text: str, style: str = "") -> str:
-    attribute = f' class="{style}"' if style else ""
-    return f"<{name}{attribute}>{html.escape(text)}</{name}>"
 
 
 def _cell(value: Any) -> str:

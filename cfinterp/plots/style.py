@@ -1,6 +1,7 @@
 """The look that all figures share, and the escaping that keeps users' text as text."""
 
 import html
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,17 +25,22 @@ def styled(figure: go.Figure, title: str | None, height: int = 420) -> go.Figure
         height=height,
         margin={"l": 60, "r": 20, "t": 60, "b": 50},
         font={"family": "system-ui, sans-serif", "size": 12},
+        modebar={"remove": ["sendChartToCloud"]},
     )
 
 
 def selector(
-    labels: Sequence[object], changes: Sequence[Any], slot: int = 0, active: int = 0
+    labels: Sequence[object],
+    changes: Sequence[Any],
+    slot: int = 0,
+    active: int = 0,
+    layouts: Sequence[Any] = (),
 ) -> dict[str, Any]:
-    """A drop-down menu at the top right, whose entries each apply a change to the traces."""
+    """A drop-down menu at the top right, whose entries each change the traces and the layout."""
     return {
         "buttons": [
-            {"label": plain(label), "method": "restyle", "args": [change]}
-            for label, change in zip(labels, changes, strict=True)
+            {"label": plain(label), "method": "update", "args": [change, layout or {}]}
+            for label, change, layout in itertools.zip_longest(labels, changes, layouts)
         ],
         "active": active,
         "x": 1,

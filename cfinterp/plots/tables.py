@@ -2,21 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.colors import hex_to_rgb
-from plotly.subplots import make_subplots
+from jaxtyping import Bool, Float
+from plotly.colors import sample_colorscale
 
-from cfinterp.errors import require, require_choice
-from cfinterp.plots.style import COLOURS, GREYS, plain, styled
+from cfinterp.errors import require
+from cfinterp.plots.lines import curves as curves
+from cfinterp.plots.panels import WIDTH, as_table, check_table, panel_grid, with_interval
+from cfinterp.plots.style import COLOURS, plain, styled
+
+CLEAR = [(0, "rgba(0,0,0,0)"), (1, "rgba(0,0,0,0)")]
 
 
 def heatmap(
-    table: pd.DataFrame,
+    table: Any,
     value: str = "score",
     *,
     x: str = "head",
@@ -26,135 +29,124 @@ def heatmap(
     columns: int = 3,
     title: str | None = None,
 ) -> go.Figure:
-    """A grid of `value` by `x` and `y`, layer × head by default, with a map for each `panel`.
+    """Draw a grid of `value` by `x` and `y`, which is layer × head by default.
 
-    The maps share one colour scale, which is white at zero. An undefined cell is grey.
+    All panels share one colour scale, which is white at zero. An undefined cell is grey. In a report
+    with an explorer, a click on a cell of a layer × head grid opens that head.
+
+    Args:
+        table: A DataFrame with one row for each cell, or a [y, x] tensor. The columns `low` and
+            `high`, if any, show on hover.
+        value: The column that colours the cells.
+        x: The column for the x axis.
+        y: The column for the y axis.
+        panel: A column with a grid for each of its values.
+        limits: The range that the colour scale covers, besides zero. By default, the table's.
+        columns: The number of panels in a row.
+        title: A title above the figure.
+
+    Returns:
+        The figure.
+
+    Example:
+        >>> import pandas as pd
+        >>> from cfinterp import plots
+        >>> scores = pd.DataFrame({"layer": [0, 0], "head": [0, 1], "score": [0.1, 0.9]})
+        >>> figure = plots.heatmap(scores, limits=(0, 1))
     """
-    _check(table, [value, x, y, panel])
+    table = as_table(table, value, x, y)
+    check_table(table, [x, y, panel], [value])
     require(
         not table.duplicated([name for name in (x, y, panel) if name]).any(),
         f"Several rows share a {y} and {x}. Filter the table, or name a column as panel=.",
     )
-    figure, panels, rows = _panels(table, panel, columns)
     xs, ys = (_levels(table[name]) for name in (x, y))
-    largest = limits[1] if limits else table[value].abs().max()
+    across = len(xs) * max(1, min(columns, table[panel].nunique() if panel else 1))
+    angle, room = _tick_layout(table[x], across)
+    height = max(60, min(28 * len(ys), max(330, 15 * len(ys))))
+    figure, panels = panel_grid(
+        table, panel, columns, title, height=height, ticks=room, spacing=0.04
+    )
+
+    every = table[value].to_numpy(float, na_value=np.nan)
+    finite = every[np.isfinite(every)]
+    low, high = limits or (finite.min(initial=0), finite.max(initial=0))
+    reach = max(-low, high, 1e-9)
+    scale, least = ("Blues", 0) if low >= 0 else ("RdBu", -reach)
+    largest = limits[1] if limits else max(-low, high)
     digits = 2 - math.floor(math.log10(3 * largest)) if 1e-5 < largest < 0.3 else 2
-    for part, cell in panels:
+    digits = 0 if largest >= 100 else digits
+    # One size for all the numbers, at which the longest fits its cell on a page of 800 pixels.
+    longest = max(len(f"{end:z.{digits}f}") for end in (low, high))
+    size = int(np.clip(850 / across / longest, 7, 13))
+    overlays = []
+    for _, part, cell, lowest in panels:
         names = [name for name in (value, "low", "high") if name in part]
         grids = [
             part.pivot(index=y, columns=x, values=n).reindex(index=ys, columns=xs) for n in names
         ]
         numbers = np.stack([grid.to_numpy(float, na_value=np.nan) for grid in grids], -1)
-        hover = [[_with_interval(*entry) for entry in row] for row in numbers]
-        small = len(xs) * min(columns, len(panels)) <= 26
+        z = numbers[..., 0]
+        texts = np.array([["" if math.isnan(v) else f"{v:z.{digits}f}" for v in row] for row in z])
+        grid = {"z": z, "x": list(map(plain, xs)), "y": list(map(plain, ys)), **cell}
+        if across <= 26:
+            dark = _is_dark((z - least) / (reach - least), scale)
+            grid |= {"texttemplate": "%{text}"}
+            overlays.append(grid | {"text": np.where(dark, texts, "").tolist()})
+            texts = np.where(dark, "", texts)
         figure.add_heatmap(
-            z=numbers[..., 0],
-            x=[plain(level) for level in xs],
-            y=[plain(level) for level in ys],
-            text=[
-                ["" if math.isnan(v) else f"{v:z.{digits}f}" for v in row]
-                for row in numbers[..., 0]
-            ],
-            customdata=hover,
-            texttemplate="%{text}" if small else None,
+            text=texts.tolist(),
+            textfont={"color": "black", "size": size},
+            customdata=[[with_interval(*entry) for entry in row] for row in numbers],
             hovertemplate=f"{plain(y)} %{{y}}, {plain(x)} %{{x}}<br>%{{customdata}}<extra></extra>",
             coloraxis="coloraxis",
             xgap=1,
             ygap=1,
-            **cell,
+            **grid,
         )
-    low, high = limits or (min(table[value].min(), 0), max(table[value].max(), 1e-9))
-    reach = max(-low, high)
-    scale = (
-        {"colorscale": "Blues", "cmin": 0} if low >= 0 else {"colorscale": "RdBu", "cmin": -reach}
-    )
-    bar = {"title": plain(value), "thickness": 12, "len": 1 / rows, "y": 1, "yanchor": "top"}
+        if lowest:
+            figure.update_xaxes(title=plain(x), title_standoff=4, **cell)
+    for overlay in overlays:  # a trace's numbers have one colour, so the white ones need another
+        figure.add_heatmap(
+            textfont={"color": "white", "size": size},
+            colorscale=CLEAR,
+            showscale=False,
+            hoverinfo="skip",
+            **overlay,
+        )
+    bar = {"title": plain(value), "thickness": 12, "y": 1, "yanchor": "top", "ypad": 0}
+    bar |= {"lenmode": "pixels", "len": max(height, 110)}
     figure.update_layout(
-        coloraxis={**scale, "cmax": reach, "colorbar": bar}, plot_bgcolor="#E4E4E4"
+        coloraxis={"colorscale": scale, "cmin": least, "cmax": reach, "colorbar": bar},
+        plot_bgcolor="#E4E4E4",
+        meta={"heads": (x, y) == ("head", "layer")},
     )
-    figure.update_xaxes(type="category", title=plain(x), title_standoff=4)
+    figure.update_xaxes(type="category", tickangle=angle)
     figure.update_yaxes(type="category", autorange="reversed", showticklabels=False)
-    figure.update_yaxes(title=plain(y), showticklabels=True, col=1)
-    return styled(figure, title, 40 + rows * (110 + min(26 * len(ys), 330)))
-
-
-def curves(
-    table: pd.DataFrame,
-    x: str,
-    y: str,
-    *,
-    line: str | None = None,
-    panel: str | None = None,
-    references: Collection[str] = (),
-    log_x: bool = False,
-    log_y: bool = False,
-    columns: int = 2,
-    title: str | None = None,
-) -> go.Figure:
-    """`y` against `x` with its interval as a band: a curve for each `line`, in each `panel`.
-
-    The lines named in `references` are drawn dashed and grey.
-    """
-    _check(table, [x, y, line, panel])
-    figure, panels, rows = _panels(table, panel, columns)
-    names = sorted(table[line].unique(), key=lambda name: name in references) if line else [y]
-    colours, greys = itertools.cycle(COLOURS), itertools.cycle(GREYS)
-    colour = {name: next(greys if name in references else colours) for name in names}
-    listed = set()
-    for part, cell in panels:
-        for name in names:
-            points = part[part[line] == name] if line else part
-            if pd.api.types.is_numeric_dtype(points[x]):
-                points = points.sort_values(x)
-            if points.empty:
-                continue
-            across = points[x] if pd.api.types.is_numeric_dtype(points[x]) else points[x].map(plain)
-            shared = {"name": plain(name), "legendgroup": plain(name), **cell}
-            if "low" in points and points["low"].notna().any():
-                known = points["low"].notna()
-                figure.add_scatter(
-                    x=[*across[known], *across[known][::-1]],
-                    y=[*points["low"][known], *points["high"][known][::-1]],
-                    mode="none",
-                    fill="toself",
-                    fillcolor=f"rgba{(*hex_to_rgb(colour[name]), 0.15)}",
-                    hoverinfo="skip",
-                    showlegend=False,
-                    **shared,
-                )
-            dashed = name in references
-            figure.add_scatter(
-                x=across,
-                y=points[y],
-                mode="lines"
-                if (dashed or len(points) > 60) and len(points) > 1
-                else "lines+markers",
-                line={"color": colour[name], "dash": "dash" if dashed else "solid"},
-                marker={"size": 5},
-                showlegend=bool(line) and name not in listed,
-                **shared,
-            )
-            listed.add(name)
-        if log_x:
-            figure.update_xaxes(_log_axis(part[x]), **cell)
-        if log_y:
-            figure.update_yaxes(_log_axis(part[y]), **cell)
-    figure.update_xaxes(title=plain(x), title_standoff=4)
-    figure.update_yaxes(showgrid=True)
-    figure.update_yaxes(title=plain(y), col=1)
-    return styled(figure, title, 110 + 290 * rows)
+    return figure.update_yaxes(title=plain(y), showticklabels=True, col=1)
 
 
 def head_scatter(
     table: pd.DataFrame, x: str = "score", y: str = "effect", *, title: str | None = None
 ) -> go.Figure:
-    """A point a head, with the interval of `y`; the heads that lead on either axis are named."""
-    _check(table, ["layer", "head", x, y])
+    """Draw a point for each head, and name the heads that lead on either axis.
+
+    Args:
+        table: One row for each head, with `layer` and `head`. The columns `low` and `high`, if any,
+            are the interval of `y`.
+        x: The column for the x axis, such as an attention score.
+        y: The column for the y axis, such as the effect of ablating the head.
+        title: A title above the figure.
+
+    Returns:
+        The figure.
+    """
+    check_table(table, ["layer", "head"], [x, y])
     names = table["layer"].astype(str) + "." + table["head"].astype(str)
     both = table[[x, y]]
     leading = ((both.rank(ascending=False) <= 5) & (both >= 0.15 * both.max())).any(axis=1)
     bars = None
-    if "low" in table:
+    if "low" in table and "high" in table:
         bars = {
             "array": table["high"] - table[y],
             "arrayminus": table[y] - table["low"],
@@ -172,13 +164,25 @@ def head_scatter(
         cliponaxis=False,
         hovertemplate="head %{customdata}<br>%{x:.3f}, %{y:.3g}<extra></extra>",
     )
-    figure = go.Figure(trace).update_layout(xaxis_title=plain(x), yaxis_title=plain(y))
+    figure = go.Figure(trace).update_layout(
+        xaxis_title=plain(x), yaxis_title=plain(y), meta={"heads": True}
+    )
     return styled(figure, title)
 
 
 def bars(table: pd.DataFrame, value: str, name: str, *, marked: str | None = None) -> go.Figure:
-    """A horizontal bar a row, with the one named `marked` in another colour."""
-    _check(table, [value, name])
+    """Draw a horizontal bar for each row.
+
+    Args:
+        table: The rows, from the top down.
+        value: The column of the bars' lengths.
+        name: The column of their names.
+        marked: The name of a bar to draw in another colour.
+
+    Returns:
+        The figure.
+    """
+    check_table(table, [name], [value])
     colours = [COLOURS[int(each == marked)] for each in table[name]]
     trace = go.Bar(x=table[value], y=table[name].map(plain), orientation="h", marker_color=colours)
     figure = go.Figure(trace).update_xaxes(title=plain(value)).update_yaxes(autorange="reversed")
@@ -186,26 +190,38 @@ def bars(table: pd.DataFrame, value: str, name: str, *, marked: str | None = Non
 
 
 def fits(table: pd.DataFrame, x: str, y: str, *, line: str, panel: str) -> go.Figure:
-    """Points, with curves through the rows whose `fit` is True."""
-    _check(table, [x, y, line, panel, "fit"])
-    figure, panels, rows = _panels(table, panel, 3)
-    for index, (part, cell) in enumerate(panels):
-        for (name, own), colour in zip(part.groupby(line), itertools.cycle(COLOURS)):
-            for is_fit, points in own.groupby("fit"):
-                look = {
-                    "mode": "lines" if is_fit else "markers",
-                    "marker": {"color": colour, "size": 4},
-                }
-                legend = {"name": plain(name), "showlegend": bool(is_fit) and index == 0}
-                figure.add_scatter(x=points[x], y=points[y], **look, **legend, **cell)
-    figure.update_xaxes(title=plain(x), title_standoff=4).update_yaxes(title=plain(y), col=1)
-    return styled(figure, None, 110 + 250 * rows)
+    """Draw points with the curves that were fitted to them.
 
+    Args:
+        table: One row for each point. Rows whose `fit` column is True are joined into the curves.
+        x: The column for the x axis.
+        y: The column for the y axis.
+        line: A column with a colour and a curve for each of its values.
+        panel: A column with a subplot for each of its values.
 
-def _check(table: pd.DataFrame, names: Iterable[str | None]) -> None:
-    require(len(table), "The table has no rows, so there is nothing to draw.")
-    for name in filter(None, names):
-        require_choice("column", name, table.columns)
+    Returns:
+        The figure.
+    """
+    check_table(table, [x, line, panel, "fit"], [y])
+    figure, panels = panel_grid(table, panel, 3, None, height=200)
+    colours = dict(zip(sorted(table[line].dropna().unique()), itertools.cycle(COLOURS)))
+    listed = set()
+    for _, part, cell, lowest in panels:
+        for (name, is_fit), points in part.groupby([line, "fit"]):
+            figure.add_scatter(
+                x=points[x],
+                y=points[y],
+                mode="lines" if is_fit else "markers",
+                marker={"color": colours[name], "size": 4},
+                name=plain(name),
+                legendgroup=plain(name),
+                showlegend=name not in listed,
+                **cell,
+            )
+            listed.add(name)
+        if lowest:
+            figure.update_xaxes(title=plain(x), title_standoff=4, **cell)
+    return figure.update_yaxes(title=plain(y), col=1).update_layout(legend_itemsizing="constant")
 
 
 def _levels(column: pd.Series) -> list[Any]:
@@ -213,33 +229,16 @@ def _levels(column: pd.Series) -> list[Any]:
     return sorted(levels) if pd.api.types.is_numeric_dtype(column) else levels
 
 
-def _log_axis(column: pd.Series) -> dict[str, Any]:
-    """Left to itself, plotly labels every digit of a short log axis, and the labels collide."""
-    axis = {"type": "log", "minorloglabels": "complete", "exponentformat": "none", "nticks": 6}
-    values = pd.to_numeric(column, errors="coerce").astype(float)
-    levels = np.unique(values[(values > 0) & (values < math.inf)])
-    if 1 < len(levels) <= 6 and (levels % 1 == 0).all():
-        return axis | {"tickvals": levels}
-    if len(levels) and 4 < levels[-1] / levels[0] < 300:
-        return axis | {"dtick": "D2"}  # 1, 2 and 5
-    return axis
+def _tick_layout(column: pd.Series, cells: int) -> tuple[int, float]:
+    """The angle at which labels fit under a row of `cells`, and the pixels that they then take."""
+    longest = 7 * max((len(str(level)) for level in _levels(column)), default=0)
+    if longest < 0.7 * WIDTH / cells or longest <= 21:
+        return 0, 20
+    return -45, 20 + 0.71 * longest
 
 
-def _with_interval(value: float, low: float = math.nan, high: float = math.nan) -> str:
-    text = "undefined" if math.isnan(value) else f"{value:.3g}"
-    return text if math.isnan(low) else f"{text} [{low:.3g}, {high:.3g}]"
-
-
-def _panels(
-    table: pd.DataFrame, panel: str | None, columns: int
-) -> tuple[go.Figure, list[tuple[pd.DataFrame, dict[str, int]]], int]:
-    """An empty grid of subplots, each panel's rows with its cell, and the number of rows."""
-    parts = dict(list(table.groupby(panel, sort=False))) if panel else {"": table}
-    columns = min(columns, len(parts))
-    rows = math.ceil(len(parts) / columns)
-    titles = [plain(name) for name in parts]
-    figure = make_subplots(
-        rows, columns, subplot_titles=titles, vertical_spacing=0.4 / rows, horizontal_spacing=0.07
-    ).update_annotations(font_size=13)
-    cells = [{"row": 1 + i // columns, "col": 1 + i % columns} for i in range(len(parts))]
-    return figure, list(zip(parts.values(), cells, strict=True)), rows
+def _is_dark(depth: Float[np.ndarray, "y x"], scale: str) -> Bool[np.ndarray, "y x"]:
+    """Where white text reads better than black on the scale's colour, by its luminance."""
+    depths = np.nan_to_num(depth).clip(0, 1).ravel().tolist()
+    colours = np.array(sample_colorscale(scale, depths, colortype="tuple"))
+    return (colours**2.2 @ (0.2126, 0.7152, 0.0722) < 0.27).reshape(depth.shape)

@@ -1,7 +1,8 @@
-"""Fitting probes, and keeping them to use again."""
+"""Fitted probes, to use again and to save."""
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,42 +17,27 @@ from jaxtyping import Float
 from torch import Tensor
 
 from cfinterp.activations import Activations
+from cfinterp.devices import full_precision
 from cfinterp.errors import InputError, require, require_choice
 from cfinterp.files import write_atomic
 from cfinterp.options import build
-from cfinterp.probes.base import Fitted
-from cfinterp.probes.experiment import Experiment, Options
-from cfinterp.probes.features import Site
-from cfinterp.probes.labels import Labelling
+from cfinterp.probes.evaluation.table import COLUMNS
+from cfinterp.probes.fitters.base import Fitted
+from cfinterp.probes.inputs.features import Site, by_site, take
+from cfinterp.probes.inputs.labels import Target
 from cfinterp.probes.registry import HINT, PROBES
-from cfinterp.probes.table import COLUMNS, probe_table
 
 FORMAT, VERSION = "cfinterp-probes", 1
-
-
-def fit(features: Any, targets: Mapping[str, Any], **options: Any) -> pd.DataFrame:
-    """Probe every site for every target, and return the table of held-out scores.
-
-    `features` are collected or streamed activations, a dict of [rows, dim] arrays, or one array.
-    Float targets are regressed on; integers and texts are classes. By default the split is by
-    group, settings and epochs are chosen on validation rows, and each score has a label control
-    and a 95% interval over groups. `probes.Options` lists the keywords.
-    """
-    return probe_table(Experiment(features, targets, build(Options, options, "option")))
-
-
-def fit_bank(features: Any, targets: Mapping[str, Any], **options: Any) -> "Bank":
-    """As `fit`, but keep the probes as well as the table."""
-    experiment = Experiment(features, targets, build(Options, options, "option"))
-    kept = tuple(FittedProbe(fitted.one(i, j)) for fitted, i, j in experiment.members)
-    return Bank(probe_table(experiment), kept)
+LEAST_GAIN = 0.02
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FittedProbe:
-    """One probe, for one site and target."""
+    """One probe, for one site and target, as `Bank.get` returns it."""
 
     _fitted: Fitted
+    caveat: str = ""
+    """A sentence if its held-out score shows that it reads nothing, and otherwise empty."""
 
     def __repr__(self) -> str:
         return f"FittedProbe({self._fitted.probe.name} for {self.target!r} at {self.site})"
@@ -64,17 +50,18 @@ class FittedProbe:
     @property
     def target(self) -> str:
         """What it predicts."""
-        return self._fitted.labellings[0].target
+        return self._fitted.targets[0].name
 
     @property
     def classes(self) -> tuple[Any, ...] | None:
         """The class of each output; None for real values."""
-        return self._fitted.labellings[0].classes
+        return self._fitted.targets[0].classes
 
     @property
     def centre(self) -> Float[Tensor, " dim"]:
         """The mean training activation; zero for a probe that does not standardise."""
-        return self._fitted.frame["centre"][0, 0]
+        centre, origin = self._fitted.frame["centre"][0, 0], self._fitted.frame.get("origin")
+        return centre if origin is None else centre.cpu() + origin
 
     @property
     def directions(self) -> Float[Tensor, "output dim"]:
@@ -87,39 +74,71 @@ class FittedProbe:
             else weights
         )
 
-    @torch.no_grad()
+    @full_precision()
     def outputs(self, features: Any) -> Float[Tensor, "... output"]:
-        """Logits or values, from collected activations or an array [..., dim]."""
-        if isinstance(features, Activations):
-            site, layer, head = self.site
-            if layer is None or (site, layer) not in features:
-                raise InputError(f"These activations lack the probe's site, {self.site}.")
+        """Apply the probe.
+
+        Args:
+            features: Collected activations, a dict of arrays by site, or an array [..., dim].
+
+        Returns:
+            Logits or values, in float32. Values whose mean is beyond ±100,000 keep float64.
+        """
+        frame, (site, layer, head) = self._fitted.frame, self.site
+        if isinstance(features, Activations) and layer is not None and (site, layer) in features:
             features = (
                 features[site, layer] if head is None else features[site, layer][..., head, :]
             )
-        centre = self._fitted.frame["centre"]
-        if isinstance(features, pd.DataFrame):
-            features = features.to_numpy(float, copy=True)
-        x = torch.as_tensor(features)
-        require(
-            x.shape[-1:] == centre.shape[-1:] and x.isfinite().all(),
-            f"This probe reads finite vectors of {centre.shape[-1]} numbers; got {list(x.shape)}.",
-        )
-        rows = x.reshape(1, -1, x.shape[-1]).to(centre)
-        return self._fitted.outputs(rows)[0, 0].T.reshape(*x.shape[:-1], -1).float().to(x.device)
+        elif isinstance(features, Mapping):
+            features = by_site(features).get(self.site)
+            require(features is not None, f"These features lack the probe's site, {self.site}.")
+        x = features if isinstance(features, Tensor) else np.asarray(features)
+        dim = frame["centre"].shape[-1]
+        wrong = f"This probe reads finite vectors of {dim} numbers; got {list(x.shape)}."
+        require(x.shape[-1:] == (dim,), wrong)
+        rows = take(x.reshape(-1, dim), torch.arange(math.prod(x.shape[:-1])), frame.get("origin"))
+        require(rows.isfinite().all(), wrong)
+        outputs = self._fitted.outputs(rows[None].to(frame["centre"]))[0, 0].T
+        if "y_centre" not in frame or frame["y_centre"].abs().max() < 1e5 or rows.is_mps:
+            outputs = outputs.float()
+        return outputs.reshape(*x.shape[:-1], outputs.shape[1]).to(rows.device)
 
     def predict(self, features: Any) -> np.ndarray:
-        """The most likely class, as it was given, or the values [..., channel]."""
+        """Predict the target.
+
+        Args:
+            features: As for `outputs`.
+
+        Returns:
+            The most likely class, as it was given, or the values [..., channel].
+        """
         outputs = self.outputs(features).cpu().numpy()
-        return outputs if self.classes is None else np.array(self.classes)[outputs.argmax(-1)]
+        if self.classes is None:
+            return outputs
+        mixed = len({*map(type, self.classes)}) > 1  # NumPy would turn them all into text
+        return np.array(self.classes, object if mixed else None)[outputs.argmax(-1)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bank:
-    """Fitted probes with their table."""
+    """Fitted probes with their table, as `fit_bank` and `load` return them.
+
+    Attributes:
+        table: The scores, as `fit` returns them.
+        probes: The probes for the true labels.
+    """
 
     table: pd.DataFrame
     probes: tuple[FittedProbe, ...]
+
+    def __post_init__(self) -> None:
+        caveats = _caveats(self.table)
+        keys = [(each.target, *each.site, each._fitted.probe.name) for each in self.probes]
+        marked = [
+            dataclasses.replace(each, caveat=caveats.get(key, ""))
+            for each, key in zip(self.probes, keys, strict=True)
+        ]
+        object.__setattr__(self, "probes", tuple(marked))
 
     def __repr__(self) -> str:
         return f"Bank({len(self.probes)} probes)"
@@ -132,7 +151,18 @@ class Bank:
         head: int | None = None,
         probe: str | None = None,
     ) -> FittedProbe:
-        """The one probe that matches whatever is given."""
+        """Find the one probe that matches whatever is given.
+
+        Args:
+            target: The target's name.
+            site: The site's name, such as "resid_post".
+            layer: Its layer.
+            head: Its head.
+            probe: The kind of probe, such as "ridge".
+
+        Returns:
+            The probe. No match, or several, is an error that lists some.
+        """
         wanted = (target, site, layer, head, probe)
         found = [
             each
@@ -153,7 +183,12 @@ class Bank:
         return found[0]
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
-        """Write one safetensors file, which `probes.load` opens."""
+        """Write one safetensors file, which `probes.load` opens.
+
+        Args:
+            path: The file.
+            overwrite: Replace it if it exists.
+        """
         file = Path(path)
         require(
             overwrite or not file.exists(), f"{file} exists. Pass overwrite=True to replace it."
@@ -169,12 +204,19 @@ class Bank:
                 {"site": each.site, "target": each.target, "classes": each.classes, **setting}
             )
         table = self.table.astype(object).where(self.table.notna(), None).to_numpy().tolist()
-        about = json.dumps({"version": VERSION, "probes": entries, "table": table})
+        about = json.dumps({"version": VERSION, "probes": entries, "table": table}, default=_plain)
         write_atomic(file, safetensors.torch.save(tensors, {FORMAT: about}))
 
 
 def load(path: str | Path) -> Bank:
-    """Open what `Bank.save` wrote, on the CPU. A probe of your own must be registered first."""
+    """Open what `Bank.save` wrote, on the CPU. A probe of your own must be registered first.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The probes, with their table.
+    """
     try:
         with safetensors.safe_open(path, "pt") as file:
             about = json.loads(file.metadata()[FORMAT])
@@ -192,10 +234,33 @@ def load(path: str | Path) -> Bank:
         require_choice("probe", entry["probe"], PROBES, HINT)
         probe = build(PROBES[entry["probe"]], entry["options"], "option")
         classes = entry["classes"] and tuple(entry["classes"])
-        labels = Labelling(entry["target"], torch.zeros(0, dtype=torch.long), classes)
+        labels = Target(entry["target"], torch.zeros(1, 0, dtype=torch.long), classes)
         kept.append(FittedProbe(Fitted(probe, (Site(*entry["site"]),), (labels,), **tensors)))
     numbers = dict.fromkeys(("score", "low", "high", "control", "complexity"), float)
     table = pd.DataFrame(about["table"], columns=COLUMNS).astype(
         {"layer": "Int64", "head": "Int64", **numbers}
     )
     return Bank(table, tuple(kept))
+
+
+def _caveats(table: pd.DataFrame) -> dict[tuple[Any, ...], str]:
+    """A sentence for each probe that is not clearly better than a guess, by target, site and kind."""
+    found = {}
+    scored = table[table["metric"].isin(["r2", "accuracy"])].sort_values("low", kind="stable")
+    for row in scored.astype(object).where(scored.notna(), None).itertuples():
+        guess: float | None
+        if row.metric == "r2":
+            guess, figure = 0.0, "R²"
+        else:
+            guess, figure = row.control if row.control_kind == "permutation" else None, "accuracy"
+        blind = guess is not None and row.low is not None and row.low < guess + LEAST_GAIN
+        found[row.target, row.site, row.layer, row.head, row.probe] = blind * (
+            f"This probe reads next to nothing of {row.target!r}: its {figure} on held-out rows is "
+            f"{row.score or 0:z.2f}, where a guess gets {guess or 0:.2f}."
+        )
+    return found
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy number as a plain one, and a class that JSON cannot hold, such as a date, as text."""
+    return value.item() if isinstance(value, np.number) else str(value)

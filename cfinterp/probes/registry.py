@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from cfinterp.errors import InputError, require, require_choice
-from cfinterp.probes.base import Probe
-from cfinterp.probes.logistic import Logistic
-from cfinterp.probes.metrics import R2, Accuracy, CrossEntropy, Metric
-from cfinterp.probes.mlp import MLP
-from cfinterp.probes.nuclear import Nuclear
-from cfinterp.probes.ridge import Ridge
+from cfinterp.probes.evaluation.metrics import R2, Accuracy, CrossEntropy, Metric
+from cfinterp.probes.fitters.base import Probe
+from cfinterp.probes.fitters.logistic import Logistic
+from cfinterp.probes.fitters.mlp import MLP
+from cfinterp.probes.fitters.nuclear import Nuclear
+from cfinterp.probes.fitters.ridge import Ridge
 
 PROBES: dict[str, type[Probe]] = {cls.name: cls for cls in (Ridge, Logistic, Nuclear, MLP)}
 METRICS: dict[str, type[Metric]] = {cls.name: cls for cls in (Accuracy, CrossEntropy, R2)}
@@ -21,7 +21,14 @@ T = TypeVar("T", bound=type)
 
 
 def register(cls: T) -> T:
-    """Class decorator: make a probe or a metric known under its `name`."""
+    """Make a probe or a metric known under its `name`, to `fit`, to configs and to `load`.
+
+    Args:
+        cls: A subclass of `ModuleProbe` or `Metric`.
+
+    Returns:
+        The class, so that this serves as a decorator.
+    """
     require(issubclass(cls, Probe | Metric), "Register a subclass of ModuleProbe or Metric.")
     name = getattr(cls, "name", None)
     if not isinstance(name, str):

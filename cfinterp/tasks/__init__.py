@@ -1,23 +1,34 @@
 """Causal models that generate prompts, with their latents and reference predictors."""
 
-from cfinterp.tasks.base import Pairs, Spec, Task
+from cfinterp.tasks.base import Task
 from cfinterp.tasks.batch import Batch, Relation
+from cfinterp.tasks.graphs import Confounder, GraphTask, Mediator, from_graph
 from cfinterp.tasks.gridworld import GridWorld
+from cfinterp.tasks.pairs import JointSwaps, Pairs
 from cfinterp.tasks.registry import load_plugin, make, register
 from cfinterp.tasks.regression import Regression, register_mechanism
-from cfinterp.tasks.repeat import Repeat
+from cfinterp.tasks.repeat import Repeat, RepeatedTokens
 from cfinterp.tasks.sde import LotkaVolterra, register_drift
+from cfinterp.tasks.sentences import indirect_objects
+from cfinterp.tasks.spec import Spec
 
 __all__ = [
     "Batch",
+    "Confounder",
+    "GraphTask",
     "GridWorld",
+    "JointSwaps",
     "LotkaVolterra",
+    "Mediator",
     "Pairs",
     "Regression",
     "Relation",
     "Repeat",
+    "RepeatedTokens",
     "Spec",
     "Task",
+    "from_graph",
+    "indirect_objects",
     "load_plugin",
     "make",
     "register",

@@ -4,18 +4,21 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from cfinterp.causal import Graph
 from cfinterp.devices import Device, seeded
 from cfinterp.errors import InputError, require, require_choice
 from cfinterp.options import check_types
 from cfinterp.stats import Estimate
 from cfinterp.tasks.batch import Batch
+from cfinterp.tasks.pairs import JointSwaps, Pairs
 from cfinterp.tasks.scoring import mean_over_reads, read_errors
+from cfinterp.tasks.spec import Spec
 
 Predictor = Callable[[Batch], Tensor]
 """Maps a batch to the outputs at its `read_at`."""
@@ -25,66 +28,26 @@ MAX_VALUES = 200_000_000
 
 
 @dataclass(frozen=True)
-class Spec:
-    """What a model must know of a task's inputs and outputs."""
-
-    n_ctx: int
-    """The longest prompt, in tokens."""
-    n_tokens: int
-    """The number of token ids."""
-    d_output: int
-    """The number of output channels or classes."""
-    d_input: int = 0
-    """The channels of a real-valued token; 0 for a task of token ids."""
-    scales: tuple[float, ...] = ()
-    """Token id i below len(scales) carries a value, divided by scales[i]; the others carry none."""
-    output_scale: float = 1.0
-    """Multiplies the model's output."""
-    n_segments: int = 0
-    """The number of segment ids."""
-    stride: int = 1
-    """Tokens in one step of the sequence, such as 2 for pairs (x, y)."""
-    counting_from: int | None = None
-    """The token id from which ids stand for the numbers 0, 1, 2, ..."""
-    plain_positions: bool = True
-    """Whether an ordinary prompt's positions are 0, 1, 2, ..., as rotary models need."""
-
-    @property
-    def encoding(self) -> tuple[int | None, ...]:
-        """What two tasks must share for a model of one to read the prompts of the other."""
-        return self.d_output, len(self.scales), self.n_segments, self.stride, self.counting_from
-
-
-class Pairs(NamedTuple):
-    """Prompts that differ in one variable of the causal model, row for row."""
-
-    variable: str
-    base: Batch
-    source: Batch
-    answer: Shaped[Tensor, "batch ..."]
-    """The target of `base` once the variable takes its value from `source`."""
-
-    @classmethod
-    def of(cls, variable: str, base: Batch, source: Batch) -> "Pairs":
-        """Pairs that differ in nothing else, so that the answer is the source's own target."""
-        if source.targets is None:
-            raise InputError("The source prompts need targets, to serve as the answer.")
-        return cls(variable, base, source, source.targets)
-
-
-@dataclass(frozen=True)
 class Task(ABC):
-    """Subclass as a frozen dataclass whose fields are the options, and `register` it.
+    """A causal model that generates prompts and knows the truth behind them.
 
-    Only `spec` and `generate` are required. Every task has one notion of size, `n`: examples,
-    tokens in a span, steps of a program.
+    `from_graph` makes one from equations. For anything else, subclass this as a frozen dataclass
+    whose fields are the options, write `spec` and `generate`, and `register` it. Every task has one
+    notion of size, `n`, such as the number of examples or the steps of a program.
+
+    Attributes:
+        name: What the task is registered under, and what a run folder stores.
+        variables: What `pairs` can change, the most telling first.
+        holdable: What the source of a swap can keep from its base.
+        steps_per_draw: The training steps whose data one `training_batch` makes. Raise it where
+            a call has a high fixed cost.
+        device: Where `sample` draws. `to` sets it.
     """
 
     name: ClassVar[str]
     variables: ClassVar[tuple[str, ...]] = ()
-    """What `pairs` can change, the most telling first."""
+    holdable: ClassVar[tuple[str, ...]] = ()
     steps_per_draw: ClassVar[int] = 1
-    """Training steps whose data one `training_batch` makes, where a call has a high fixed cost."""
     device: ClassVar[torch.device] = torch.device("cpu")
 
     def __post_init__(self) -> None:
@@ -97,7 +60,16 @@ class Task(ABC):
 
     @abstractmethod
     def generate(self, size: int, generator: torch.Generator, n: int | None = None) -> Batch:
-        """`size` prompts on the generator's device, of size `n` or else of mixed sizes."""
+        """Draw prompts. This is the method to write; `sample` is the one to call.
+
+        Args:
+            size: The number of prompts.
+            generator: The only source of randomness. Make every tensor on its device.
+            n: The size of each prompt, or None for mixed sizes, padded on the right.
+
+        Returns:
+            The prompts, with their targets and latents.
+        """
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -114,16 +86,30 @@ class Task(ABC):
         return [type(self)]
 
     def to(self, device: Device) -> "Task":
-        """The same task, sampling on `device`."""
+        """Return the same task, sampling on `device`."""
         moved = copy.copy(self)
         object.__setattr__(moved, "device", torch.device(device))
         return moved
 
     def sample(self, size: int, seed: int = 0, n: int | None = None) -> Batch:
-        """`size` evaluation prompts. No seed draws from the stream that training uses."""
+        """Draw prompts to evaluate or study a model on. No seed repeats the training data.
+
+        Args:
+            size: The number of prompts.
+            seed: Seeds them.
+            n: The size of each, one of `sizes`. By default sizes are mixed.
+
+        Returns:
+            The prompts, with their targets, latents and named positions.
+
+        Example:
+            >>> from cfinterp import tasks
+            >>> tasks.Regression().sample(8, n=3).labels[0][:4]
+            ['x0', 'y0', 'x1', 'y1']
+        """
         self.check_request(size, n)
         batch = self.generate(size, seeded("sample", seed, device=self.device), n)
-        return batch.replace(encoding=self.spec.encoding)
+        return batch.replace(encoding=self.spec.encoding, task=self)
 
     def check_request(self, size: int, n: int | None) -> None:
         """Refuse a number or size of prompts that the task cannot give."""
@@ -135,27 +121,73 @@ class Task(ABC):
             f"choose n from {self.sizes[0]} to {self.sizes[-1]}.",
         )
 
+    def fingerprint(self) -> str | None:
+        """Return a digest of what the task computes, so that a run can tell if that has changed."""
+        return None
+
+    def training_options(self) -> dict[str, Any]:
+        """Return the config fields that `cfinterp.train(name)` sets, as for `Config.override`."""
+        return {}
+
+    @property
+    def training_length(self) -> int:
+        """The tokens in the longest training sequence, packed queries included."""
+        return self.spec.n_ctx
+
     def training_batch(self, size: int, generator: torch.Generator, progress: float) -> Batch:
-        """The batch of one step; `progress` runs from 0 to 1 over training."""
+        """Draw the data of one training step.
+
+        Args:
+            size: The number of sequences.
+            generator: The only source of randomness.
+            progress: The share of training that is done, for a curriculum.
+
+        Returns:
+            Ordinary prompts by default. A task may pack several queries into each sequence.
+        """
         return self.generate(size, generator)
 
     def loss(
         self, predictions: Float[Tensor, "batch ..."], batch: Batch, progress: float
     ) -> Float[Tensor, ""]:
-        """The training loss: weighted squared error or cross-entropy."""
+        """Compute the training loss: by default the weighted squared error or cross-entropy.
+
+        Args:
+            predictions: The model's outputs at `batch.read_at`.
+            batch: What `training_batch` returned.
+            progress: The share of training that is done.
+
+        Returns:
+            A scalar.
+        """
         weights = batch.read_weights
         return (read_errors(predictions, batch) * weights).sum() / weights.sum().clamp_min(1e-12)
 
     def predict(self, predictor: Predictor, batch: Batch) -> Float[Tensor, "batch ..."]:
-        """What `run.predict` returns. Override it where an answer takes several passes."""
+        """Return what `run.predict` does. Override it where an answer takes several passes."""
         return predictor(batch)
 
     def references(self, batch: Batch) -> dict[str, Tensor]:
-        """Predictions to hold a model against, by name, the best first."""
+        """Compute the predictions that a model is held against, such as the Bayes prediction.
+
+        Args:
+            batch: Prompts of this task.
+
+        Returns:
+            Each reference's outputs at `batch.read_at`, by name. The best possible one, if it is
+            known, comes first.
+        """
         return {}
 
     def roles(self, batch: Batch) -> tuple[list[str], Int[Tensor, "batch pos"]]:
-        """Names for the parts that tokens play, and each token's index among them."""
+        """Say what part each token plays, for summaries of attention.
+
+        Args:
+            batch: Prompts of this task.
+
+        Returns:
+            The names of the parts, and each token's index among them.
+        """
         names = ["other", *batch.positions]
         roles = torch.zeros(len(batch), batch.length + 1, dtype=torch.long)
         for index, name in enumerate(batch.positions, start=1):
@@ -165,7 +197,23 @@ class Task(ABC):
     def pairs(
         self, size: int, variable: str | None = None, seed: int = 0, n: int | None = None
     ) -> Pairs:
-        """`size` pairs of size `n` that differ in `variable`, by default the first of `variables`."""
+        """Draw pairs of prompts that differ in one variable of the causal model, for patching.
+
+        Args:
+            size: The number of pairs.
+            variable: One of `variables`; by default the first.
+            seed: Seeds the prompts.
+            n: The size of each prompt; by default `typical_n`.
+
+        Returns:
+            The base prompts, the source prompts, and the answer once the variable is changed.
+
+        Example:
+            >>> from cfinterp import tasks
+            >>> pairs = tasks.Regression().pairs(8, "index")
+            >>> bool((pairs.base.latents["z"] != pairs.source.latents["z"]).all())
+            True
+        """
         self.check_request(size, n)
         require(self.variables, f"The {self.name} task defines no `variables` and `make_pairs`.")
         variable = self.variables[0] if variable is None else variable
@@ -173,13 +221,98 @@ class Task(ABC):
         return self.make_pairs(size, variable, seed, self.typical_n if n is None else n)
 
     def make_pairs(self, size: int, variable: str, seed: int, n: int) -> Pairs:
-        """What `pairs` returns. A task that lists `variables` implements it."""
+        """Do the work of `pairs`. A task that lists `variables` must write it."""
         raise NotImplementedError
 
-    def probe_targets(self, batch: Batch) -> dict[str, dict[str, Tensor]]:
-        """The latents worth probing at each named position, the most telling first.
+    @property
+    def algorithms(self) -> dict[str, Graph]:
+        """Rival accounts of how a model might reach the answer, by name, for `causal.swaps`."""
+        return {}
 
-        By default: at every single position, each latent that is a class or a vector and varies.
+    @property
+    def sources(self) -> dict[str, tuple[str, ...]]:
+        """The kinds of source worth swapping from, the most telling first, each with its `hold`."""
+        return {"independent": ()}
+
+    def draw_base(self, size: int, generator: torch.Generator, n: int) -> Batch:
+        """Draw the base prompts of swaps. Override it to ask about one step of each prompt."""
+        return self.generate(size, generator, n)
+
+    def draw_source(
+        self, base: Batch, generator: torch.Generator, n: int, hold: tuple[str, ...]
+    ) -> Batch:
+        """Draw a source for each base prompt, keeping `hold`. Override it if anything is holdable."""
+        return self.draw_base(len(base), generator, n)
+
+    def make_swaps(
+        self,
+        algorithm: Graph,
+        variables: tuple[str, ...],
+        size: int,
+        seed: int,
+        n: int | None,
+        hold: tuple[str, ...],
+    ) -> JointSwaps:
+        """Do the work of `causal.swaps` and `causal.joint_swaps`, which are the ones to call."""
+        self.check_request(size, n)
+        for name in hold:
+            require_choice("variable to hold", name, self.holdable)
+        n = self.typical_n if n is None else n
+
+        def answered(batch: Batch) -> tuple[Batch, dict[str, Tensor]]:
+            values = algorithm.run(batch.latents)
+            answer = values[algorithm.answer]
+            if batch.targets is not None and answer.shape != batch.targets.shape:
+                raise InputError(
+                    f"The algorithm's last node, {algorithm.answer!r}, is its answer, so it must be "
+                    f"{list(batch.targets.shape)} like the targets, not {list(answer.shape)}."
+                )
+            return batch.replace(targets=answer, encoding=self.spec.encoding, task=self), values
+
+        base, _ = answered(self.draw_base(size, seeded("base", seed, device=self.device), n))
+        sources, swapped = {}, {}
+        for number, name in enumerate(variables):
+            generator = seeded("source", seed, number, device=self.device)
+            source, values = answered(self.draw_source(base, generator, n, hold))
+            sources[name], swapped[name] = source, (source.latents | values)[name]
+            if source.weights is not None:
+                base = base.replace(weights=base.read_weights * (source.weights > 0))
+        return JointSwaps(base, sources, algorithm.run(base.latents, swapped)[algorithm.answer])
+
+    def vary(self, batch: Batch, /, **latents: Any) -> Batch:
+        """Set some latents of sampled prompts, and recompute everything that follows from them.
+
+        Args:
+            batch: Prompts from `sample`.
+            **latents: New values, each shaped like the latent that it replaces.
+
+        Returns:
+            The changed prompts, with their own targets, positions and latents.
+        """
+        raise InputError(f"The {self.name} task cannot vary its prompts; it defines no `vary`.")
+
+    def settings(self, batch: Batch) -> dict[str, Tensor]:
+        """List values of the first prompt's latents that are worth stepping through with `vary`.
+
+        Args:
+            batch: Prompts from `sample`.
+
+        Returns:
+            For each latent, the most telling first, its values along the first axis.
+        """
+        return {}
+
+    def probe_targets(self, batch: Batch) -> dict[str, dict[str, Tensor]]:
+        """List the latents that are worth probing for at each named position.
+
+        By default these are, at every position that has one place, the latents that vary and are
+        a class or a vector.
+
+        Args:
+            batch: Prompts from `sample`.
+
+        Returns:
+            For each position's name, the latents by name, the most telling first.
         """
         latents = {
             name: value
@@ -189,13 +322,24 @@ class Task(ABC):
         return {name: latents for name, at in batch.positions.items() if at.ndim == 1}
 
     def prefix_batch(self, size: int, seed: int = 0, n: int | None = None) -> Batch | None:
-        """Prompts with a repeated token, for a task whose ordinary prompts have none."""
+        """Draw prompts with a repeated token, to score induction heads, if ordinary ones have none."""
         return None
 
     def evaluate(
         self, predictor: Predictor, size: int = 1024, seed: int = 0, n: int | None = None
     ) -> dict[str, Estimate]:
-        """Headline figures on fresh prompts of size `n`, the most telling first."""
+        """Measure a predictor on fresh prompts, beside the references.
+
+        Args:
+            predictor: Maps a batch to the outputs at its `read_at`.
+            size: The number of prompts.
+            seed: Seeds them.
+            n: The size of each; by default `typical_n`.
+
+        Returns:
+            The figures by name, the most telling first, each with a 95% interval over prompts.
+            `error` is the predictor's, and `bayes_error` that of the reference `bayes`.
+        """
         batch = self.sample(size, seed, self.typical_n if n is None else n)
         predictions = {"model": predictor(batch), **self.references(batch)}
         figures = {}

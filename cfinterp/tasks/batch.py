@@ -15,7 +15,13 @@ from cfinterp.errors import require_choice
 
 
 class Relation(NamedTuple):
-    """An attention pattern to score: from the named position `query` to the one named `key`."""
+    """An attention pattern that `hooks.head_scores` scores.
+
+    Attributes:
+        kind: The name of the score, such as "abduction".
+        query: The named position that attends.
+        key: The named position that it should attend to.
+    """
 
     kind: str
     query: str
@@ -24,40 +30,65 @@ class Relation(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Batch:
-    """Prompts of one task. Every tensor has the batch as its first axis."""
+    """Prompts of one task, with the truth behind them. Every tensor's first axis is the batch.
+
+    Only `inputs` and `read_at` are required. Indexing a batch selects prompts from every field.
+
+    Attributes:
+        inputs: Real values in the task's own units, [batch, pos, channel], or token ids, [batch,
+            pos].
+        read_at: The positions whose outputs are the prediction: [batch], or more axes for several.
+        targets: The right answer at each of `read_at`; None where it is unknown.
+        wrong_targets: A rival class at each of `read_at`, for `metrics.logit_diff`.
+        clean_outputs: The model's outputs before any intervention, for `metrics.kl`. The hook
+            tools set them.
+        weights: The weight of each of `read_at` in the error: 1 by default, 0 for padding.
+        latents: The causal model's variables, by name.
+        positions: Named positions, each [batch] or [batch, k], with -1 where a prompt has none.
+        mask: False at padding.
+        token_ids: For real-valued inputs, each token's type or learned vector (see `Spec`); 0 by
+            default.
+        position_ids: Each token's position, where positions restart or repeat; 0, 1, 2, ... by
+            default.
+        segment_ids: Selects further learned vectors, which are added to each token's own.
+        visible: For packed training batches, the keys that each query sees in place of the causal
+            mask.
+        packing: In a packed batch, the number of tokens in the shared context and in each query.
+        relations: The task's own attention relations, scored by `hooks.head_scores`.
+        describe: The function that makes `labels` from a batch, when they are first asked for.
+        encoding: `Spec.encoding` of the task that sampled it, so that another task's model can
+            refuse it.
+        task: The `Task` that sampled it, which can `vary` it.
+        rows: In a chunk, each prompt's index in the batch that `chunks` cut it from.
+        total: In a chunk, the number of prompts in that batch.
+
+    Example:
+        >>> from cfinterp import tasks
+        >>> batch = tasks.Regression().sample(8, n=3)
+        >>> batch[:2].positions["query"]
+        tensor([7, 7])
+    """
 
     inputs: Float[Tensor, "batch pos channel"] | Int[Tensor, "batch pos"]
-    """Real values in the task's own units, or token ids."""
     read_at: Int[Tensor, "batch *reads"]
-    """The positions whose outputs are the prediction."""
     targets: Float[Tensor, "batch *reads output"] | Int[Tensor, "batch *reads"] | None = None
-    """The right answer at each of `read_at`; None where it is unknown."""
+    wrong_targets: Int[Tensor, "batch *reads"] | None = None
+    clean_outputs: Float[Tensor, "batch *reads output"] | None = None
     weights: Float[Tensor, "batch *reads"] | None = None
-    """The weight of each of `read_at` in the error: 1 by default, 0 for padding."""
     latents: dict[str, Tensor] = field(default_factory=dict)
-    """The variables of the causal model."""
     positions: dict[str, Tensor] = field(default_factory=dict)
-    """Named positions, each [batch] or [batch, k]; -1 where a prompt has none."""
     mask: Bool[Tensor, "batch pos"] | None = None
-    """False at padding."""
     token_ids: Int[Tensor, "batch pos"] | None = None
-    """For real-valued inputs, each token's type or learned vector (see `Spec`); 0 by default."""
     position_ids: Int[Tensor, "batch pos"] | None = None
-    """Positions that restart or repeat; 0, 1, 2, ... by default."""
     segment_ids: Int[Tensor, "batch pos segments"] | None = None
-    """Selects further learned vectors, which are added to each token's own."""
     visible: Bool[Tensor, "batch pos pos"] | None = None
-    """For packed training batches, the keys that each query sees in place of the causal mask."""
     packing: tuple[int, int] | None = None
-    """For recurrent models, a packed batch's tokens of shared context, and of each query after it."""
     relations: tuple[Relation, ...] = ()
-    """The task's own attention relations, scored by `hooks.head_scores`."""
     describe: Callable[[Any], list[list[str]]] | None = None
-    """Makes `labels` from a batch when they are first asked for."""
     encoding: tuple[int | None, ...] | None = None
-    """`Spec.encoding` of the task that sampled it, so that another task's model can refuse it."""
+    task: Any = None
     rows: Int[Tensor, " batch"] | None = None
-    """In a chunk, each prompt's index in the batch that `chunks` cut it from."""
+    total: int | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -74,16 +105,18 @@ class Batch:
         return self._map(lambda tensor: tensor[chosen])
 
     def to(self, device: Device) -> "Batch":
-        """The same batch on `device`."""
+        """Return the same prompts on `device`."""
         return self._map(lambda tensor: tensor.to(device))
 
     def replace(self, **changes: Any) -> "Batch":
-        """A copy with some fields changed."""
+        """Return a copy with the given fields changed."""
         return dataclasses.replace(self, **changes)
 
     def chunks(self, size: int) -> Iterator["Batch"]:
-        """Consecutive parts of at most `size` prompts."""
-        numbered = self.replace(rows=torch.arange(len(self), device=self.inputs.device))
+        """Yield consecutive parts of at most `size` prompts, each with its `rows`."""
+        numbered = self.replace(
+            rows=torch.arange(len(self), device=self.inputs.device), total=len(self)
+        )
         for start in range(0, len(self), size):
             yield numbered[start : start + size]
 
@@ -95,9 +128,9 @@ class Batch:
         )
 
     def beside(self, chunk: "Batch") -> "Batch":
-        """The prompts that stand in the same rows as a chunk of another batch, on its device."""
+        """Return the prompts in the same rows as `chunk`, a part of another batch, on its device."""
         own = self[chunk.numbers.to(self.inputs.device)]
-        return own.to(chunk.inputs.device).replace(rows=chunk.rows)
+        return own.to(chunk.inputs.device).replace(rows=chunk.rows, total=chunk.total)
 
     @property
     def length(self) -> int:
@@ -122,7 +155,7 @@ class Batch:
         return self.read_weights.reshape(len(self), -1).sum(1)
 
     def position(self, name: str) -> Int[Tensor, "batch k"]:
-        """A named position with an axis for its places, even if it has only one."""
+        """Return a named position as [batch, k], even if it has only one place."""
         require_choice("position", name, self.positions)
         return self.positions[name].reshape(len(self), -1)
 

@@ -20,7 +20,14 @@ _PLUGINS: list[Path] = []
 
 
 def register(cls: T) -> T:
-    """Class decorator: make a task known under its `name`."""
+    """Make a task known under its `name`. Use it as a class decorator.
+
+    Args:
+        cls: A subclass of `Task`. Registering it again, as a notebook cell may, replaces it.
+
+    Returns:
+        The same class.
+    """
     name = getattr(cls, "name", None)
     require(isinstance(name, str), f'Give {cls.__name__} a class attribute `name = "..."`.')
     known = _TASKS.get(cls.name, cls)
@@ -33,7 +40,20 @@ def register(cls: T) -> T:
 
 
 def make(name: str, /, **options: Any) -> Task:
-    """The task registered under `name`, here or by an installed package's entry point."""
+    """Build a task by name, whether registered here or by an installed package's entry point.
+
+    Args:
+        name: The task's name.
+        **options: Values for its fields.
+
+    Returns:
+        The task.
+
+    Example:
+        >>> from cfinterp import tasks
+        >>> tasks.make("confounder", n_max=8).sizes[-1]
+        8
+    """
     installed = entry_points(group=ENTRY_POINT_GROUP) if name not in _TASKS else None
     if installed is not None:
         for entry in installed.select(name=name):
@@ -44,7 +64,11 @@ def make(name: str, /, **options: Any) -> Task:
 
 
 def load_plugin(path: str | Path) -> None:
-    """Run a user's Python file once, so that whatever it registers is known."""
+    """Run a Python file once, so that whatever it registers is known. `--plugin` calls this.
+
+    Args:
+        path: A `.py` file of yours.
+    """
     file = Path(path).expanduser().resolve()
     name = f"cfinterp_plugin_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
     if name in sys.modules:

@@ -1,12 +1,14 @@
 """The positive control for induction heads: a span of random tokens that occurs twice."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Int
 from torch import Tensor
 
+from cfinterp.causal import Graph
 from cfinterp.devices import seeded
 from cfinterp.errors import require
 from cfinterp.options import at_least
@@ -82,6 +84,49 @@ class Repeat(Task):
         )
         return Pairs.of(variable, base, source)
 
+    @property
+    def algorithms(self) -> dict[str, Graph]:
+        """`induction` looks the present token up; `pointer` keeps the position to copy from."""
+        return {
+            "induction": Graph(
+                token=lambda tokens, step: take(tokens, step),
+                answer=lambda tokens, token: take(tokens, _first_place(tokens, token) + 1),
+            ),
+            "pointer": Graph(
+                place=lambda step, offset: step - offset + 1,
+                answer=lambda tokens, place: take(tokens, place),
+            ),
+        }
+
+    @property
+    def sources(self) -> dict[str, tuple[str, ...]]:
+        return {"shuffled_span": ()}
+
+    def draw_base(self, size: int, generator: torch.Generator, n: int) -> Batch:
+        batch = self.generate(size, generator, n)
+        second = batch.positions["query"][:, 0]
+        return _one_step(batch.inputs, second, batch.latents, generator)
+
+    def draw_source(
+        self, base: Batch, generator: torch.Generator, n: int, hold: tuple[str, ...]
+    ) -> Batch:
+        """The span keeps its places and its tokens, so a swapped variable always has an answer.
+
+        Its tokens come in another order, and so do the others. The last stays last, since it has
+        no successor in the span.
+        """
+        place = torch.arange(base.length, device=generator.device)
+        second, offset = (base.latents[name][:, None] for name in ("second_copy", "offset"))
+        since_first = place - second + offset
+        copied = (place >= second) & (place < second + n)
+        fixed = copied | (place == 0) | (since_first == n - 1)
+        group = torch.where(fixed, 2 + place, (since_first >= 0) & (since_first < n))
+        shuffled = draws.uniform(generator, *group.shape, high=0.5).add(group).argsort(1)
+        by_group = group.argsort(dim=1, stable=True)
+        tokens = base.inputs.scatter(1, by_group, base.inputs.gather(1, shuffled))
+        tokens = tokens.gather(1, place - offset * copied)
+        return _one_step(tokens, second[:, 0], base.latents, generator)
+
     def probe_targets(self, batch: Batch) -> dict[str, dict[str, Tensor]]:
         return {
             "query": {
@@ -105,10 +150,28 @@ class Repeat(Task):
 
 @dataclass(frozen=True)
 class RepeatedTokens(Repeat):
-    """The usual test of a pretrained model: its start token, then n distinct tokens twice."""
+    """The usual test of a pretrained model: its start token, then n distinct tokens twice.
+
+    Args:
+        start_token: The id that opens every prompt. The other options are those of `Repeat`.
+    """
 
     start_token: int = 0
     """The id that opens every prompt."""
+
+    @classmethod
+    def for_model(cls, model: Any) -> "RepeatedTokens":
+        """The task in a text model's own vocabulary, with spans of up to 50 tokens.
+
+        Args:
+            model: A TransformerLens model with a tokenizer.
+
+        Returns:
+            The task, sampling on the CPU.
+        """
+        vocab, start = model.cfg.d_vocab, model.tokenizer.bos_token_id or 0
+        longest = min(50, (min(model.cfg.n_ctx, vocab) - 1) // 2)
+        return cls(vocab=vocab, length=2 * longest + 1, n_max=longest, start_token=start)
 
     @property
     def typical_n(self) -> int:
@@ -146,3 +209,28 @@ def _ask(
             "query": torch.where(scored, second + steps, -1),
         },
     )
+
+
+def _one_step(
+    tokens: Int[Tensor, "batch pos"],
+    second: Int[Tensor, " batch"],
+    latents: dict[str, Tensor],
+    generator: torch.Generator,
+) -> Batch:
+    """The batch that asks for one random token of each second copy, which starts at `second`."""
+    step = second + draws.below(generator, latents["n"] - 1)
+    targets = take(tokens, step + 1)
+    own = {"tokens": tokens, "second_copy": second, "step": step, "next_token": targets}
+    return Batch(
+        inputs=tokens,
+        read_at=step,
+        targets=targets,
+        latents=latents | own,
+        positions={"step": step},
+    )
+
+
+def _first_place(
+    tokens: Int[Tensor, "batch pos"], token: Int[Tensor, " batch"]
+) -> Int[Tensor, " batch"]:
+    return (tokens == token[:, None]).byte().argmax(1)

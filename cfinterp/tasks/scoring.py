@@ -1,11 +1,12 @@
 """The error of predictions: squared error for real targets, cross-entropy in nats for classes."""
 
+import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from cfinterp.errors import InputError
-from cfinterp.stats import Estimate, estimate, ratio_interval
+from cfinterp.stats import Estimate, caveat, estimate, proportion_interval, ratio_interval
 from cfinterp.tasks.batch import Batch
 
 
@@ -34,8 +35,11 @@ def sum_over_reads(values: Shaped[Tensor, "batch *reads"], batch: Batch) -> Floa
 def mean_over_reads(
     values: Shaped[Tensor, "batch *reads"], batch: Batch, seed: int = 0
 ) -> Estimate:
-    """The weighted mean over all reads, with an interval over prompts."""
-    return estimate(ratio_interval(sum_over_reads(values, batch), batch.total_weights, seed))
+    """The weighted mean over all reads, with an interval over prompts. Booleans give a proportion."""
+    sums, weights = sum_over_reads(values, batch).cpu(), batch.total_weights.cpu()
+    if values.dtype == torch.bool:
+        return estimate(proportion_interval(sums, weights))
+    return estimate(ratio_interval(sums, weights, seed), caveat((sums / weights)[weights > 0]))
 
 
 def sequence_errors(

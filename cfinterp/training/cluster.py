@@ -5,17 +5,15 @@ import socket
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 import torch
 
 from cfinterp.errors import InputError, require, require_choice
 from cfinterp.files import write_atomic
-from cfinterp.tasks.registry import load_plugin, source_files
 from cfinterp.training.config import Config
-from cfinterp.training.folder import CHECKPOINTS, CONFIG, LOG, STATE, WEIGHTS, RunFolder
-from cfinterp.training.workers import Outcome, attempt
+from cfinterp.training.folder import RunFolder
+from cfinterp.training.workers import Job, Outcome, attempt
 
 RETRIES = 3
 """How often Ray starts a run again after losing its worker."""
@@ -31,13 +29,7 @@ def train_on_ray(
     except ImportError:
         raise InputError('Ray is not installed. In a clone, run: pip install ".[ray]"') from None
     require_choice("device for Ray", device, ("auto", "cpu", "cuda"))
-    files = source_files(config.task for config in jobs.values())
-    if files is None:
-        raise InputError(
-            "Ray's workers cannot see code defined in a script or notebook. Put it in a file of "
-            "its own and import that, or pass --plugin FILE."
-        )
-    plugins = {f"{index}/{file.name}": file.read_bytes() for index, file in enumerate(files)}
+    packed = {path: Job.of(config) for path, config in jobs.items()}
     ours, pending = not ray.is_initialized(), {}
     if ours:
         try:
@@ -52,9 +44,9 @@ def train_on_ray(
         gpus = device != "cpu" and ray.cluster_resources().get("GPU", 0) > 0
         require(gpus or device != "cuda", "This Ray cluster has no GPU; use the device cpu.")
         remote = ray.remote(num_cpus=1, num_gpus=gpus / runs_per_gpu, max_retries=RETRIES)(_train)
-        for path, config in jobs.items():
-            job = (config.to_dict(), _pack(path), plugins, "cuda" if gpus else "cpu")
-            pending[remote.remote(*job)] = path
+        for path, job in packed.items():
+            plugins = {f"{i}/{file.name}": file.read_bytes() for i, file in enumerate(job.files)}
+            pending[remote.remote(job, _pack(path), plugins, "cuda" if gpus else "cpu")] = path
         while pending:
             [ready], _ = ray.wait(list(pending))
             path = pending.pop(ready)
@@ -79,24 +71,19 @@ def _knock(address: str) -> None:
         socket.create_connection((place.hostname or "", place.port or 6379), timeout=5).close()
 
 
-def _train(
-    config: dict[str, Any], start: Files, plugins: Files, device: str
-) -> tuple[str | None, Files]:
+def _train(job: Job, start: Files, plugins: Files, device: str) -> tuple[str | None, Files]:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(prefix="cfinterp-") as scratch:
         folder = Path(scratch) / "run"
         _unpack(plugins, Path(scratch))
-        for name in plugins:
-            load_plugin(Path(scratch) / name)
+        job = job._replace(files=[Path(scratch) / name for name in plugins])
         _unpack(start, folder)
-        return attempt(config, folder, device), _pack(folder)
+        return attempt(job, folder, device), _pack(folder)
 
 
 def _pack(folder: Path) -> Files:
-    """A run's files. The weights come last, since they are what marks it as finished."""
-    names = (CONFIG, f"{CHECKPOINTS}/*.safetensors", LOG, STATE, WEIGHTS)
-    found = (path for name in names for path in folder.glob(name))
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}
+    files = RunFolder(folder).files()
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def _unpack(files: Files, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Compiling a model's training pass over a few fixed shapes, as CUDA graphs need."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -45,13 +46,16 @@ def padded(batch: Batch) -> Batch:
 def compiled(forward: Forward, cuda_graphs: bool, whole: bool = True) -> Forward:
     """`forward` through `torch.compile`. If `whole`, a graph break is an error."""
     mode = "reduce-overhead" if cuda_graphs else None
-    graph = torch.compile(forward, fullgraph=whole, dynamic=False, mode=mode)
+    # On first use, so that every way in which compiling can fail shows in a step.
+    graph = functools.cache(
+        lambda: torch.compile(forward, fullgraph=whole, dynamic=False, mode=mode)
+    )
 
     def run(batch: Batch, half: bool) -> Float[Tensor, "batch ..."]:
         torch.compiler.cudagraph_mark_step_begin()
         # Every run in a process compiles the same function, and torch stops at 8 versions of one.
         with torch._dynamo.config.patch(recompile_limit=256):
-            outputs = graph(padded(batch), half)
+            outputs = graph()(padded(batch), half)
         return outputs[:, : batch.read_at[0].numel()].reshape(*batch.read_at.shape, -1)
 
     return run

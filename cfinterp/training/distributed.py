@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """This process's place among those that train one run."""
 
     device: torch.device
@@ -36,6 +36,10 @@ class Team:
         return value.item() / self.size
 
 
+Team = ProcessGroup
+"""Its former name, for programs that import it."""
+
+
 def launched_rank() -> int | None:
     """This process's rank if `torchrun` started several, else None."""
     several = "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
@@ -43,10 +47,10 @@ def launched_rank() -> int | None:
 
 
 @contextlib.contextmanager
-def joined(device: torch.device) -> Iterator[Team]:
+def joined(device: torch.device) -> Iterator[ProcessGroup]:
     """Join the other processes for the length of the block, each on its own GPU."""
     if launched_rank() is None:
-        yield Team(device)
+        yield ProcessGroup(device)
         return
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -55,7 +59,7 @@ def joined(device: torch.device) -> Iterator[Team]:
     if ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        yield Team(device, dist.get_rank(), dist.get_world_size())
+        yield ProcessGroup(device, dist.get_rank(), dist.get_world_size())
     finally:
         if ours:
             dist.destroy_process_group()

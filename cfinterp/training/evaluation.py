@@ -11,7 +11,15 @@ from cfinterp.tasks.scoring import mean_over_reads, read_errors
 
 
 def spread_sizes(task: Task, count: int = 9) -> list[int]:
-    """About `count` of the task's sizes, closer together at the small end, and its typical one."""
+    """Choose prompt sizes for a curve, closer together at the small end.
+
+    Args:
+        task: The task whose sizes to choose from.
+        count: About how many.
+
+    Returns:
+        The sizes in rising order, with the task's typical one among them.
+    """
     places = np.geomspace(1, len(task.sizes), count).round().astype(int) - 1
     return sorted({task.typical_n, *(task.sizes[place] for place in places)})
 
@@ -19,7 +27,18 @@ def spread_sizes(task: Task, count: int = 9) -> list[int]:
 def error_table(
     predictor: Predictor, task: Task, sizes: Iterable[int], prompts: int, seed: int = 0
 ) -> pd.DataFrame:
-    """predictor, n, error, low, high: `model` and each reference, all on the same prompts."""
+    """Measure a model's error beside the task's reference predictors, on the same prompts.
+
+    Args:
+        predictor: Maps a batch to its outputs, such as `run.model.read_unhooked`.
+        task: The task to draw prompts from.
+        sizes: The values of n.
+        prompts: The number of prompts at each.
+        seed: Seeds the prompts and the intervals.
+
+    Returns:
+        One row for each predictor and size: predictor, n, error, low, high.
+    """
     rows = []
     for n in sizes:
         batch = task.sample(prompts, seed, n)

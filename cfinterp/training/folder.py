@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import shlex
 import shutil
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +14,14 @@ import filelock
 import pandas as pd
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
+from cfinterp.devices import describe_device
 from cfinterp.errors import InputError, require, unknown
 from cfinterp.files import write_atomic, write_json
+from cfinterp.options import checked
+from cfinterp.tasks import Task
 from cfinterp.training.config import Config
 
 FORMAT = "cfinterp-run"
@@ -23,6 +29,9 @@ VERSION = 1
 
 CONFIG, WEIGHTS, STATE = "config.json", "model.safetensors", "state.safetensors"
 LOG, CHECKPOINTS, CURVES, LOCK = "log.csv", "checkpoints", "curves", ".lock"
+PROVENANCE, STAGING, DAMAGED_LOG = "provenance.json", ".replacement", "log.damaged.csv"
+FILES = (CONFIG, PROVENANCE, f"{CHECKPOINTS}/*.safetensors", LOG, STATE, WEIGHTS)
+"""A run's files in the order to copy them. The weights come last, as they mark it as finished."""
 
 
 def read_config(path: Path) -> Config:
@@ -43,6 +52,13 @@ def read_config(path: Path) -> Config:
         raise InputError(f"{path}: {error}") from None
 
 
+def new_provenance(task: Task, device: torch.device) -> dict[str, Any]:
+    """What a run that starts now records beside its config."""
+    known = {"device": str(device), "hardware": describe_device(device)}
+    fingerprint = task.fingerprint()
+    return known if fingerprint is None else known | {"task_fingerprint": fingerprint}
+
+
 @dataclass(frozen=True)
 class RunFolder:
     """Reads and writes one run's files, each atomically."""
@@ -59,9 +75,24 @@ class RunFolder:
         return isinstance(plain, dict) and plain.get("format") == FORMAT
 
     @property
-    def is_empty(self) -> bool:
-        """Whether nothing is here but hidden files."""
-        return not any(self.path.glob("[!.]*"))
+    def resume_command(self) -> str:
+        """The command that goes on with this run under its own settings."""
+        return shlex.join(
+            ["cfinterp", "train", str(self.path), "--out", str(self.path), "--resume"]
+        )
+
+    def check_destination(self, may_hold_a_run: bool, advice: str) -> bool:
+        """Refuse a place where a run would overwrite something unasked. True if it holds a run."""
+        require(not self.path.is_file(), f"{self.path} is a file. Give a folder for the run.")
+        if not any(self.path.glob("[!.]*")):
+            return False
+        require(
+            self.is_run,
+            f"{self.path} holds files that are not a cfinterp run, or its {CONFIG} is damaged. "
+            "Choose a new or empty folder, or restore that file.",
+        )
+        require(may_hold_a_run, f"{self.path} already holds a run. {advice}")
+        return True
 
     def config(self) -> Config:
         """The stored config."""
@@ -72,13 +103,42 @@ class RunFolder:
         )
         return read_config(self.path / CONFIG)
 
-    def start(self, config: Config) -> None:
-        """Clear away an earlier run's files, and no others, and store `config`."""
-        for name in (STATE, WEIGHTS, LOG):
-            (self.path / name).unlink(missing_ok=True)
-        for name in (CHECKPOINTS, CURVES):
-            shutil.rmtree(self.path / name, ignore_errors=True)
+    def provenance(self) -> dict[str, Any]:
+        """Where and from what the run was trained; empty if it does not say."""
+        file = self.path / PROVENANCE
+        try:
+            return checked(json.loads(file.read_bytes()), dict) if file.exists() else {}
+        except ValueError as error:
+            raise InputError(f"{file} is damaged ({error}). Restore or delete it.") from None
+
+    def task_has_changed(self, task: Task) -> bool:
+        """Whether the code that defines `task` differs from that which the run was trained on."""
+        stored = self.provenance().get("task_fingerprint")
+        return stored is not None and stored != task.fingerprint()
+
+    def describe(self, config: Config, provenance: dict[str, Any]) -> None:
+        """Store the config and the provenance."""
         write_json(self.path / CONFIG, {"format": FORMAT, "version": VERSION, **config.to_dict()})
+        write_json(self.path / PROVENANCE, provenance)
+
+    def files(self) -> list[Path]:
+        """The run's own files, in the order of `FILES`."""
+        return [path for pattern in FILES for path in self.path.glob(pattern)]
+
+    def staging(self) -> "RunFolder":
+        """An empty hidden folder, in which to write the run that will replace this one."""
+        shutil.rmtree(self.path / STAGING, ignore_errors=True)
+        return RunFolder(self.path / STAGING)
+
+    def replace_with(self, staged: "RunFolder") -> None:
+        """Delete this run's files, and no others, and move the staged run's into their place."""
+        for path in [*reversed(self.files()[1:]), *self.path.glob(f"{CURVES}/*.csv")]:
+            path.unlink()
+        for path in staged.files():
+            target = self.path / path.relative_to(staged.path)
+            target.parent.mkdir(exist_ok=True)
+            path.replace(target)
+        shutil.rmtree(staged.path)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -112,22 +172,29 @@ class RunFolder:
             raise unknown("checkpoint step", step, sorted({*self.checkpoints, latest}))
         return tensors, latest
 
-    def read(self, name: str) -> tuple[dict[str, Tensor], int]:
+    def read(
+        self, name: str, remedy: str = "Copy the run again, or retrain it."
+    ) -> tuple[dict[str, Tensor], int]:
         """The tensors in a file, and the step at which they were written."""
         try:
             with safetensors.safe_open(self.path / name, "pt") as file:
                 tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
                 return tensors, int(file.metadata()["step"])
         except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            if name == WEIGHTS and (self.path / STATE).exists():
+                remedy = f"To restore it, run: {self.resume_command}"
             raise InputError(
-                f"{self.path / name} is missing, truncated or not cfinterp's ({error}). "
-                "Copy the run again, or retrain it."
+                f"{self.path / name} is missing, truncated or not cfinterp's ({error}). {remedy}"
             ) from None
 
     def write(self, name: str, tensors: dict[str, Tensor], step: int) -> None:
         """Store tensors with their step."""
         plain = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
         write_atomic(self.path / name, safetensors.torch.save(plain, {"step": str(step)}))
+
+    def write_checkpoint(self, weights: dict[str, Tensor], step: int) -> None:
+        """Keep one step's weights."""
+        self.write(f"{CHECKPOINTS}/{step}.safetensors", weights, step)
 
     def table(self, name: str) -> pd.DataFrame:
         """A stored CSV table; empty if there is none."""
@@ -137,6 +204,27 @@ class RunFolder:
             return pd.read_csv(self.path / name)
         except ValueError as error:
             raise InputError(f"{self.path / name} is damaged ({error}). Delete it.") from None
+
+    def read_log(self, repair: bool = False) -> list[dict[str, float]]:
+        """The log's usable rows. With `repair`, a damaged log is first copied aside."""
+        file, needed = self.path / LOG, ["step", "seconds"]
+        if not file.exists():
+            return []
+        try:
+            table = pd.read_csv(file)
+            numbers = table.apply(pd.to_numeric, errors="coerce").dropna(subset=needed)
+            intact = numbers.count().sum() == table.count().sum()
+            rows = numbers.astype({"step": int}).to_dict("records")
+        except (ValueError, KeyError):
+            intact, rows = False, []
+        if not intact:
+            if repair:
+                write_atomic(self.path / DAMAGED_LOG, file.read_bytes())
+            kept = f" It is kept as {DAMAGED_LOG}." * repair
+            warnings.warn(
+                f"{file} is damaged, and {len(rows)} rows could be read.{kept}", stacklevel=2
+            )
+        return [{str(name): value for name, value in row.items()} for row in rows]
 
     def write_log(self, rows: list[dict[str, Any]]) -> None:
         """Store the training log."""

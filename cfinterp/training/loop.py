@@ -2,26 +2,35 @@
 
 import contextlib
 import math
+import shutil
 import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from cfinterp.devices import Device, resolve_device
-from cfinterp.errors import DivergenceError, InputError, require
+from cfinterp.devices import Device, full_precision, resolve_device
+from cfinterp.errors import DivergenceError, require
+from cfinterp.training import resuming
+from cfinterp.training.checkpoints import DenseCheckpoints, checkpoint_steps
 from cfinterp.training.config import Config
 from cfinterp.training.distributed import joined
-from cfinterp.training.folder import CHECKPOINTS, LOG, STATE, WEIGHTS, RunFolder
+from cfinterp.training.finetuning import finetuning_config, origin, take_weights
+from cfinterp.training.folder import STATE, WEIGHTS, RunFolder, new_provenance
+from cfinterp.training.memory import check_prompts
 from cfinterp.training.presets import resolve_config
 from cfinterp.training.run import Run, load
-from cfinterp.training.trainer import Trainer
+from cfinterp.training.trainer import EVALUATION_SIZE, ExtraLoss, Trainer
 
 DIVERGED = 100
 """Training stops when the mean loss is this many times that of the untrained model."""
+
+Callback = Callable[[dict[str, float], Run], object]
 
 
 def train(
@@ -32,121 +41,217 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     progress: bool = True,
+    init: Run | str | Path | None = None,
+    extra_loss: ExtraLoss | None = None,
+    callback: Callback | None = None,
+    dense_checkpoints: bool = False,
     **overrides: Any,
 ) -> Run:
-    """Train a preset, a `Config` or a config file into the folder `out`, and return the run.
+    """Train a model into a run folder.
 
-    `overrides` change any field, as in `Config.override`. `resume` goes on from the last saved
-    state and, on the same hardware and thread count, ends with the weights of an unbroken run.
+    Args:
+        config: A `Config`, or the name of a preset or a task, a config file or a run folder.
+        out: The run folder.
+        device: Where to train. "auto" takes CUDA if there is one, else the CPU.
+        resume: Go on from the last saved state in `out`. With a larger `steps` among the
+            overrides, this extends a finished run.
+        overwrite: Replace the run in `out`. It is kept until the new run has saved trained weights.
+        progress: Show a progress bar on standard error.
+        init: A run to fine-tune, loaded or by name, in a folder other than `out`. Its weights and
+            architecture replace those that `config` would start with.
+        extra_loss: `extra_loss(model, batch, step)` returns a scalar that is added to each step's
+            loss. It may run the model with hooks.
+        callback: `callback(row, run)` is called at each log step, once that step is saved, with
+            the log's new row and the run in training.
+        dense_checkpoints: Also keep checkpoints wherever a headline figure changes fast. The
+            weights are the same with and without this. A resume keeps the setting.
+        **overrides: Fields to change, as in `Config.override`.
+
+    Returns:
+        The trained run, on `device`.
+
+    Example:
+        >>> import cfinterp
+        >>> run = cfinterp.train("repeat", "runs/example", steps=2, progress=False)
+        >>> cfinterp.train(run.config, run.path, resume=True, steps=3, progress=False).step
+        3
     """
-    config = resolve_config(config).override(**overrides)
     require(not (resume and overwrite), "Choose one of resume and overwrite, not both.")
+    for name, function in {"extra_loss": extra_loss, "callback": callback}.items():
+        require(function is None or callable(function), f"{name} must be a function.")
     folder = RunFolder(Path(out).expanduser().absolute())
-    with joined(resolve_device(device)) as team:
-        trainer = Trainer(config, team)
-        _check_destination(folder, config, resume, overwrite)
-        team.wait()
-        with folder.locked() if team.leads else contextlib.nullcontext():
-            log = _pick_up(trainer, folder) if resume else None
-            team.wait()
-            if log is None and team.leads:
-                folder.start(config)
-            if trainer.done < config.steps:
-                with torch.enable_grad():
-                    _run(trainer, folder, log or [], progress and team.leads)
-        team.wait()
-    return load(folder.path, device=team.device)
-
-
-def checkpoint_steps(config: Config) -> set[int]:
-    """Step 0, and log-spaced steps from a hundredth of the run to its end."""
-    steps = np.geomspace(config.steps, max(config.steps / 100, 1), config.checkpoints)
-    return {0, *steps.round().astype(int).tolist()}
-
-
-def _check_destination(folder: RunFolder, config: Config, resume: bool, overwrite: bool) -> None:
-    require(not folder.path.is_file(), f"{folder.path} is a file. Give a folder for the run.")
-    if folder.is_empty:
-        return
-    require(
-        folder.is_run,
-        f"{folder.path} holds files that are not a cfinterp run. Choose a new or empty folder.",
-    )
-    require(
-        resume or overwrite,
-        f"{folder.path} already holds a run. Pass --resume to go on with it, --overwrite to "
-        "replace it (resume=True, overwrite=True in Python), or choose another folder.",
-    )
-    if resume and (differences := folder.config().differences(config)):
-        raise InputError(
-            f"The run in {folder.path} has other settings: {'; '.join(differences)}. To resume "
-            "it, repeat its settings or give its folder in place of the preset."
-        )
-
-
-def _pick_up(trainer: Trainer, folder: RunFolder) -> list[dict[str, Any]] | None:
-    """Restore the trainer and return the log so far, or None if there is nothing to go on with."""
-    if not (folder.path / STATE).exists():
-        trainer.done = folder.step
+    if init is None:
+        config = resolve_config(config).override(**overrides)
+    else:
+        init = init if isinstance(init, Run) else load(init, device="cpu")
         require(
-            trainer.done in (0, trainer.config.steps),
-            f"{folder.path} has lost its {STATE}, so it cannot resume. Use --overwrite.",
+            init.path.resolve() != folder.path.resolve(),
+            f"Fine-tuning would replace {init.path}, which it starts from. Give another folder, or "
+            "extend that run by resuming it with more steps.",
         )
-        return [] if trainer.done else None
-    state, done = folder.read(STATE)
-    try:
-        trainer.restore(state, done)
-    except (RuntimeError, LookupError, ValueError):
-        raise InputError(
-            f"{folder.path / STATE} belongs to another run. Use --overwrite to start again."
-        ) from None
-    rows = folder.table(LOG).to_dict("records")
-    return [{str(k): v for k, v in row.items()} for row in rows if row["step"] <= done]
+        config = finetuning_config(resolve_config(config), init, overrides)
+    check_prompts(config.task, config.model, config.batch_size, EVALUATION_SIZE)
+    with joined(resolve_device(device)) as group, full_precision(grad=True):
+        provenance = new_provenance(config.task, group.device)
+        if init is not None:
+            provenance["started_from"] = origin(init)
+        if extra_loss is not None:
+            provenance["extra_loss"] = getattr(extra_loss, "__name__", type(extra_loss).__name__)
+        if dense_checkpoints:
+            provenance["dense_checkpoints"] = True
+        occupied = folder.check_destination(resume or overwrite, _OCCUPIED)
+        if resume := resume and occupied:
+            config = resuming.config_to_resume(folder, config, "steps" in overrides)
+            resuming.check_provenance(folder, config, provenance)
+        elif init is None and config.curriculum_from and "curriculum_from" not in overrides:
+            warnings.warn(
+                f"curriculum_from is {config.curriculum_from:g}, as in a fine-tuned run's config, "
+                "but this run starts from random weights. Pass init to fine-tune, or "
+                "curriculum_from=0 for the whole curriculum.",
+                stacklevel=2,
+            )
+        if not (resume and resuming.stored_step(folder) == config.steps):
+            trainer = Trainer(config, group, extra_loss)
+            loop = _Loop(trainer, folder, provenance, trainer.next_loss(), callback)
+            if init is not None:
+                take_weights(trainer.model, init.model)
+            group.wait()
+            with folder.locked() if group.leads else contextlib.nullcontext():
+                if resume and resuming.restore(trainer, folder, init is not None):
+                    loop.pick_up()
+                group.wait()
+                loop.run(progress and group.leads)
+        group.wait()
+    return load(folder.path, device=group.device)
 
 
-def _run(trainer: Trainer, folder: RunFolder, log: list[dict[str, Any]], show: bool) -> None:
-    config, kept = trainer.config, checkpoint_steps(trainer.config)
-    started = time.perf_counter() - (log[-1]["seconds"] if log else 0)
-    console = Console(stderr=True, quiet=not show)
-    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+_OCCUPIED = (
+    "Pass --resume to go on with it, --overwrite to replace it (resume=True, overwrite=True in "
+    "Python), or choose another folder."
+)
 
-    def record(loss: float) -> str:
-        """Log and save. The state goes last: it is what marks this step as stored."""
-        figures, step = trainer.evaluate(), trainer.done
-        seconds = round(time.perf_counter() - started, 2)
-        log.append({"step": step, "seconds": seconds, "loss": loss, **figures})
-        if not trainer.team.leads:
-            return ""
-        if step in kept:
-            folder.write(f"{CHECKPOINTS}/{step}.safetensors", trainer.net.state_dict(), step)
-        folder.write_log(log)
-        folder.write(WEIGHTS, trainer.net.state_dict(), step)
-        folder.write(STATE, trainer.state(), step)
-        shown = [f"{k} {v:.3g}" for k, v in {"loss": loss, **figures}.items() if not math.isnan(v)]
-        text = "  ".join(shown[:4])
-        if not (console.is_terminal or console.is_jupyter):
-            console.print(f"step {step}/{config.steps}  {text}", highlight=False, soft_wrap=True)
-        return text
 
-    with Progress(*columns, TextColumn("{task.description}"), console=console) as bar:
-        row = bar.add_task("", total=config.steps, completed=trainer.done)
-        if trainer.done == 0:
-            log.clear()
-            bar.update(row, description=record(trainer.next_loss()))
-        losses, saved = [], trainer.done
-        while trainer.done < config.steps:
-            losses.append(trainer.step())
-            bar.advance(row)
-            if trainer.done % config.log_every == 0 or trainer.done in kept:
-                loss = trainer.team.mean(torch.stack(losses).mean())
-                # Those losses came before the last update, so the weights to be saved are tried too.
-                limit, ahead = DIVERGED * (log[0]["loss"] if log else math.inf), trainer.next_loss()
-                finite = all(param.isfinite().all() for param in trainer.params)
-                if not (finite and loss <= limit and ahead <= limit):
-                    raise DivergenceError(
-                        f"The loss diverged (to {ahead if loss <= limit else loss:.3g}) between steps "
-                        f"{saved} and {trainer.done}. {folder.path} keeps the weights of step {saved}. "
-                        "Train again with a lower lr and muon_lr."
-                    )
-                bar.update(row, description=record(loss))
-                losses, saved = [], trainer.done
+@dataclass
+class _Loop:
+    """One call's steps. Only the leading process writes."""
+
+    trainer: Trainer
+    folder: RunFolder
+    provenance: dict[str, Any]
+    untrained_loss: float
+    callback: Callback | None
+    log: list[dict[str, float]] = field(default_factory=list)
+    staged: RunFolder | None = None
+    """Where step 0 waits while the folder still holds the run that this one replaces."""
+    dense: DenseCheckpoints | None = None
+    saved: int | None = None
+    """The step that a resume would start from."""
+    described: bool = False
+
+    def pick_up(self) -> None:
+        """Take over the log and the provenance of the run that the trainer was restored from."""
+        self.saved = done = self.trainer.done
+        if self.trainer.group.leads and done < self.trainer.config.steps:
+            self.log = [row for row in self.folder.read_log(repair=True) if row["step"] <= done]
+            self.provenance = resuming.continued(self.folder.provenance(), self.provenance, done)
+
+    def run(self, show: bool) -> None:
+        """Train to the last step. If that fails, say what the folder now holds."""
+        if self.saved is None and self.folder.is_run and self.trainer.group.leads:
+            self.staged = self.folder.staging()
+        try:
+            if self.trainer.group.leads and self.provenance.get("dense_checkpoints"):
+                self.dense = DenseCheckpoints(self.trainer)
+            self._steps(Console(stderr=True, quiet=not show))
+        except KeyboardInterrupt as stop:
+            advice = " Add --resume to the command, in place of any --overwrite, to go on."
+            resumable = self.staged is None and self.saved is not None
+            stop.add_note(self._what_is_kept() + advice * resumable)
+            raise
+        finally:
+            if self.staged is not None:
+                shutil.rmtree(self.staged.path, ignore_errors=True)
+
+    def _steps(self, console: Console) -> None:
+        trainer, config = self.trainer, self.trainer.config
+        kept = checkpoint_steps(config)
+        started = time.perf_counter() - (self.log[-1]["seconds"] if self.log else 0)
+        columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+
+        def record(losses: dict[str, float]) -> str:
+            if not trainer.group.leads:
+                return ""
+            figures = losses | {name: each.value for name, each in trainer.evaluate().items()}
+            seconds = round(time.perf_counter() - started, 2)
+            self._save({"step": trainer.done, "seconds": seconds, **figures}, trainer.done in kept)
+            text = "  ".join([f"{k} {v:.3g}" for k, v in figures.items() if not math.isnan(v)][:4])
+            if not (console.is_terminal or console.is_jupyter):
+                line = f"step {trainer.done}/{config.steps}  {text}"
+                console.print(line, highlight=False, soft_wrap=True)
+            return text
+
+        with Progress(*columns, TextColumn("{task.description}"), console=console) as bar:
+            row = bar.add_task("", total=config.steps, completed=trainer.done)
+            first = trainer.next_loss()
+            limit = DIVERGED * max(self.untrained_loss, first)
+            if self.saved is None:
+                bar.update(row, description=record({"loss": first}))
+            losses, extras = [], []
+            while trainer.done < config.steps:
+                losses.append(trainer.step())
+                if trainer.last_extra_loss is not None:
+                    extras.append(trainer.last_extra_loss)
+                if self.dense is not None:
+                    self.dense.look()
+                bar.advance(row)
+                if trainer.done % config.log_every == 0 or trainer.done in kept:
+                    means = {
+                        name: trainer.group.mean(torch.stack(each).mean())
+                        for name, each in (("loss", losses), ("extra_loss", extras))
+                        if each
+                    }
+                    self._check_divergence(means["loss"], limit)
+                    bar.update(row, description=record(means))
+                    losses, extras = [], []
+
+    def _check_divergence(self, loss: float, limit: float) -> None:
+        """The mean `loss` came before the last update, so the weights to be saved are tried too."""
+        ahead = self.trainer.next_loss()
+        finite = all(param.isfinite().all() for param in self.trainer.params)
+        if not (finite and loss <= limit and ahead <= limit):
+            raise DivergenceError(
+                f"The loss diverged (to {ahead if loss <= limit else loss:.3g}) by step "
+                f"{self.trainer.done}. {self._what_is_kept()} Train again with a lower lr and muon_lr."
+            )
+
+    def _save(self, row: dict[str, float], as_checkpoint: bool) -> None:
+        """The state goes last, since it is what marks this step as stored."""
+        trainer, step, target = self.trainer, self.trainer.done, self.staged or self.folder
+        weights = trainer.net.state_dict()
+        if not self.described:
+            target.describe(trainer.config, self.provenance)
+            self.described = True
+        if as_checkpoint:
+            target.write_checkpoint(weights, step)
+        while self.dense is not None and self.dense.waiting:
+            earlier, copy = self.dense.waiting.popitem()
+            target.write_checkpoint(copy, earlier)
+        self.log.append(row)
+        target.write_log(self.log)
+        target.write(WEIGHTS, weights, step)
+        target.write(STATE, trainer.state(), step)
+        self.saved = step
+        if self.staged is not None and step > 0:
+            self.staged = None
+            self.folder.replace_with(target)
+        if self.callback is not None:
+            path = (self.staged or self.folder).path
+            self.callback(dict(row), Run(trainer.config, trainer.task, trainer.model, step, path))
+            trainer.net.zero_grad()  # a backward pass in the callback must not join the next step
+
+    def _what_is_kept(self) -> str:
+        if self.staged is not None:
+            return f"{self.folder.path} still holds the earlier run."
+        if self.saved is None:
+            return "Nothing was saved."
+        return f"{self.folder.path} keeps the weights of step {self.saved}."

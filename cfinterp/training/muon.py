@@ -1,11 +1,11 @@
 """Muon (Jordan et al. 2024): momentum whose update is made nearly orthogonal.
 
 `torch.optim.Muon` always iterates in bfloat16, one matrix at a time, which is slow on many CPUs.
-This one does so only if asked, and takes all matrices of one shape together.
+This one does so only if asked, and takes matrices of similar shapes together.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from jaxtyping import Float
@@ -18,15 +18,41 @@ def orthogonalise(
     stack: Float[Tensor, "count rows columns"],
 ) -> Float[Tensor, "count rows columns"]:
     """Push every singular value of each matrix towards 1, by five Newton-Schulz steps."""
-    tall = stack.shape[1] > stack.shape[2]
-    x = stack.mT if tall else stack
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    if stack.shape[1] < stack.shape[2]:
+        return orthogonalise(stack.mT).mT
+    x = stack / stack.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
     for _ in range(5):
-        gram = x @ x.mT
+        gram = x.mT.bmm(x)
         x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
+            x, x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), beta=3.4445
         )
-    return x.mT if tall else x
+    return x
+
+
+def _orthogonalise_all(stacks: Sequence[Tensor], dtype: torch.dtype) -> None:
+    """`orthogonalise` each stack in place, in as few calls as need little padding.
+
+    Small products cost more to start than to compute. Rows of zeros change nothing, so matrices
+    with the same short side share a call while each is over half as long as the longest.
+    """
+    tall = [stack.mT if stack.shape[1] < stack.shape[2] else stack for stack in stacks]
+    calls: list[list[Tensor]] = []
+    for stack in sorted(tall, key=lambda each: (each.shape[2], -each.shape[1])):
+        first = calls[-1][0] if calls else None
+        if (
+            first is None
+            or stack.shape[2] != first.shape[2]
+            or 2 * stack.shape[1] <= first.shape[1]
+        ):
+            calls.append([])
+        calls[-1].append(stack)
+    for members in calls:
+        counts = [len(stack) for stack in members]
+        padded = members[0].new_zeros(sum(counts), *members[0].shape[1:], dtype=dtype)
+        for stack, slot in zip(members, padded.split(counts), strict=True):
+            slot[:, : stack.shape[1]] = stack
+        for stack, slot in zip(members, orthogonalise(padded).split(counts), strict=True):
+            stack.copy_(slot[:, : stack.shape[1]])
 
 
 class Muon(torch.optim.Optimizer):
@@ -44,15 +70,17 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        updates = []
         for group in self.param_groups:
-            params = group["params"]
-            grads = torch.stack([param.grad for param in params])
-            state = self.state[params[0]]
+            grads = torch.stack([param.grad for param in group["params"]])
+            state = self.state[group["params"][0]]
             if not state:
                 state["momentum"] = torch.zeros_like(grads)
             momentum = state["momentum"].lerp_(grads, 1 - MOMENTUM)
-            updates = orthogonalise(grads.lerp_(momentum, MOMENTUM).to(self.dtype)).to(grads.dtype)
-            rate = group["lr"] * max(1, grads.shape[1] / grads.shape[2]) ** 0.5
+            updates.append(grads.lerp_(momentum, MOMENTUM))
+        _orthogonalise_all(updates, self.dtype)
+        for group, update in zip(self.param_groups, updates, strict=True):
+            rate = group["lr"] * max(1, update.shape[1] / update.shape[2]) ** 0.5
             if group["weight_decay"]:
-                torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
-            torch._foreach_add_(params, updates.unbind(), alpha=-rate)
+                torch._foreach_mul_(group["params"], 1 - group["lr"] * group["weight_decay"])
+            torch._foreach_add_(group["params"], update.unbind(), alpha=-rate)

@@ -6,7 +6,7 @@ from typing import Any
 
 from cfinterp.errors import unknown
 from cfinterp.models import ModelConfig
-from cfinterp.tasks import GridWorld, LotkaVolterra, Regression, Repeat
+from cfinterp.tasks import Confounder, GridWorld, LotkaVolterra, Mediator, Regression, Repeat
 from cfinterp.tasks.gridworld import BASELINES
 from cfinterp.tasks.registry import make, task_names
 from cfinterp.training.config import Config
@@ -73,6 +73,8 @@ PRESETS = {
         steps=200_000,
         **_PAPER_LOOP,
     ),
+    "confounder": Config(Confounder(), _REGRESSION, steps=6000, muon_lr=0.007, log_every=500),
+    "mediator": Config(Mediator(), _REGRESSION, steps=6000, muon_lr=0.007, log_every=500),
     "repeat": Config(
         Repeat(), ModelConfig("attn_only", n_layers=2), steps=2000, batch_size=32, weight_decay=0.5
     ),
@@ -113,13 +115,21 @@ PRESETS = {
 
 
 def resolve_config(config: Config | str | Path) -> Config:
-    """A config from itself, the name of a preset or a task, a JSON file or a run folder."""
+    """Find the config that a name or a path stands for.
+
+    Args:
+        config: A config, the name of a preset or a task, a JSON file or a run folder.
+
+    Returns:
+        The config.
+    """
     if isinstance(config, Config):
         return config
     if isinstance(config, str) and config in PRESETS:
         return PRESETS[config]
     if isinstance(config, str) and config in task_names():
-        return Config(make(config), _SMALL)
+        task = make(config)
+        return Config(task, _SMALL).override(**task.training_options())
     path = Path(config).expanduser()
     if path.is_file():
         return read_config(path)

@@ -1,29 +1,32 @@
 """A trained model with its task, and loading one."""
 
 import warnings
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from cfinterp.devices import Device, resolve_device
 from cfinterp.errors import InputError, require, unknown
-from cfinterp.models import Model
-from cfinterp.models.running import as_batch, read
-from cfinterp.stats import Estimate
+from cfinterp.models import Adapter, Model
+from cfinterp.models.guard import synchronise
+from cfinterp.stats import UNDEFINED, Estimate
 from cfinterp.tasks import Batch, Task
 from cfinterp.training.config import Config
-from cfinterp.training.folder import CONFIG, CURVES, LOG, RunFolder
+from cfinterp.training.folder import CONFIG, CURVES, LOG, WEIGHTS, RunFolder
+from cfinterp.training.memory import check_memory, weight_bytes
 
 BUNDLED = Path(__file__).parent.parent / "pretrained"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """What `cfinterp.load` and `cfinterp.train` return."""
+    """A model with its task and its settings: what `cfinterp.load` and `cfinterp.train` return."""
 
     config: Config
     """The settings that it was trained with."""
@@ -49,30 +52,220 @@ class Run:
         """The steps that `load(step=...)` can open."""
         return RunFolder(self.path).checkpoints
 
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """The device that it trained on, and the weights that it started from if not its seed's."""
+        return RunFolder(self.path).provenance()
+
     def curves(self, name: str) -> pd.DataFrame:
-        """A table that a bundled run keeps in place of its checkpoints; empty if there is none."""
+        """Read a table that a bundled run keeps in place of its checkpoints.
+
+        Args:
+            name: "emergence" or "mediation".
+
+        Returns:
+            The table; empty if the run has none of that name.
+        """
         return RunFolder(self.path).table(f"{CURVES}/{name}.csv")
 
     def predict(self, batch: Batch) -> Float[Tensor, "batch ..."]:
-        """The model's answers, in the task's units or as logits. Attached hooks apply."""
-        prompts = as_batch(self.model, batch)
+        """Give the model's answers. Attached hooks apply.
+
+        Args:
+            batch: Prompts from `task.sample` or `task.prompt`.
+
+        Returns:
+            The answers, in the task's units or as logits.
+        """
+        prompts = Adapter(self.model).as_batch(batch)
         self.model.fused.read_in.check(prompts)
-        return self.task.predict(partial(read, self.model), prompts)
+        return self.task.predict(Adapter(self.model).predict, prompts)
 
     def evaluate(
-        self, size: int = 4096, seed: int = 0, n: int | None = None
+        self,
+        size: int = 4096,
+        seed: int = 0,
+        n: int | None = None,
+        *,
+        task: Task | Mapping[str, Any] | None = None,
     ) -> dict[str, Estimate]:
-        """The task's headline figures on fresh prompts, with intervals. Attached hooks apply."""
-        return self.task.evaluate(partial(read, self.model), size, seed, n)
+        """Measure a task's headline figures on fresh prompts. Attached hooks apply.
+
+        Args:
+            size: The number of prompts.
+            seed: Seeds the prompts.
+            n: Their size, such as the number of examples. By default the task's typical one. It
+                may exceed the sizes in training if the model has rotary positions.
+            task: Another distribution to draw them from: a task with the same encoding, or
+                options to change in the run's own.
+
+        Returns:
+            Each figure by name, with its 95% interval over prompts. If the mean error rests on few
+            prompts, a warning says so and gives the median.
+
+        Example:
+            >>> import cfinterp
+            >>> run = cfinterp.load("regression")
+            >>> run.evaluate(64, n=8, task={"prior": "normal"})["slope"].value > 0.8
+            True
+        """
+        other = self.task if task is None else self._other_task(task)
+        if n is not None and n > getattr(other, "n_max", n) and n not in other.sizes:
+            try:
+                other = self.config.override(task=other, **{"task.n_max": n}).task
+            except InputError as error:
+                raise InputError(
+                    f"n = {n} is too large for this task: {error} Choose n up to "
+                    f"{other.sizes[-1]}, or change the task's options with task={{...}}."
+                ) from None
+        other = other.to(self.model.device)
+        figures = other.evaluate(Adapter(self._reader(other, n)).predict, size, seed, n)
+        if caveat := figures.get("error", UNDEFINED).caveat:
+            warnings.warn(f"The figure 'error' is fragile. {caveat}", stacklevel=2)
+        return figures
+
+    def with_task(self, task: Task | Mapping[str, Any]) -> "Run":
+        """Copy the model for use on another task, with room for its prompts if positions are rotary.
+
+        Args:
+            task: A task with the same encoding, or options to change in the run's own.
+
+        Returns:
+            A run that samples from that task. Its model has the same weights and no hooks.
+        """
+        other, spec = self._other_task(task), self.model.spec
+        check_encoding(other, self.model)
+        if self.config.model.positions == "rotary":
+            spec = replace(spec, n_ctx=max(spec.n_ctx, other.spec.n_ctx))
+        model = Model(self.config.model, spec)
+        model.fused.load_state_dict(current_weights(self.model))
+        device = self.model.device
+        return replace(self, task=other.to(device), model=model.to(device).eval())
+
+    def untrained(self) -> "Run":
+        """Build the model with its seed's random weights, as a control.
+
+        Unlike `load(step=0)`, this is untrained also where the run was fine-tuned.
+
+        Returns:
+            A run at step 0, on the same device.
+        """
+        model = Model(self.config.model, self.model.spec, self.config.seed)
+        return replace(self, model=model.to(self.model.device).eval(), step=0)
+
+    def save(self, out: str | Path, *, overwrite: bool = False) -> "Run":
+        """Store the model's present weights, edits included, as a run of their own.
+
+        Hooks are not weights, so they are not stored. Nor are the log and the checkpoints. The
+        stored task is the one that the run was trained on, also after `with_task`.
+
+        Args:
+            out: The new run folder.
+            overwrite: Replace a run that is already there.
+
+        Returns:
+            The stored run, as `load` opens it.
+
+        Example:
+            >>> import cfinterp
+            >>> run = cfinterp.load("repeat")
+            >>> _ = run.model.fused.read_out.weight.data.zero_()
+            >>> run.save("runs/edited").evaluate(64)["accuracy"].value
+            0.0
+        """
+        folder, weights = RunFolder(Path(out).expanduser().absolute()), current_weights(self.model)
+        folder.check_destination(overwrite, "Pass overwrite=True or choose another folder.")
+        _fill(
+            Model(self.config.model, self.config.task.spec), weights, "this model", "Undo the edit."
+        )
+        if any(Adapter(self.model).attached_hooks()):
+            warnings.warn("The hooks on this model are not saved, only its weights.", stacklevel=2)
+        known = {k: v for k, v in self.provenance.items() if k != "extra_loss"}
+        origin = {"run": str(self.path), "step": self.step}
+        with folder.locked():
+            staged = folder.staging()
+            staged.describe(self.config, known | {"started_from": origin, "edited": True})
+            staged.write(WEIGHTS, weights, self.step)
+            folder.replace_with(staged)
+        return load(folder.path, device=self.model.device)
+
+    def _other_task(self, task: Task | Mapping[str, Any]) -> Task:
+        """Options change `self.task`, which after `with_task` is not the config's."""
+        return self.config.override(task=self.task).override(task=task).task
+
+    def _reader(self, task: Task, n: int | None) -> Model:
+        """The model to run on the task's prompts of size `n`, which may be longer than in training."""
+        check_encoding(task, self.model)
+        spec, n = self.model.spec, task.typical_n if n is None else n
+        advice = "To go further, fine-tune it on the longer task with `cfinterp.train(init=...)`."
+        require(
+            spec.counting_from is None
+            or task.spec.n_tokens <= spec.n_tokens
+            or n <= self.config.task.sizes[-1],
+            f"n = {n} does not fit this model, which has learned index tokens for its own sizes "
+            f"only: choose n from {self.config.task.sizes[0]} to {self.config.task.sizes[-1]}. {advice}",
+        )
+        if task.spec.n_ctx <= spec.n_ctx or (length := task.sample(1, n=n).length) <= spec.n_ctx:
+            return self.model
+        require(
+            self.config.model.positions == "rotary",
+            f"n = {n} does not fit this model: the prompts have {length} tokens, and it has learned "
+            f"{spec.n_ctx} positions. Only rotary positions extend by themselves. {advice}",
+        )
+        require(
+            not any(Adapter(self.model).attached_hooks()),
+            "Longer prompts need a copy of the model, which would lack its hooks. Make it with "
+            "`longer = run.with_task(...)`, and attach the hooks to `longer.model`.",
+        )
+        return self.with_task(task).model
+
+
+def check_encoding(task: Task, model: Model) -> None:
+    """Refuse a task whose prompts the model would misread."""
+    ours, theirs = model.spec, task.spec
+    require(
+        (theirs.encoding, theirs.d_input) == (ours.encoding, ours.d_input)
+        and theirs.plain_positions == ours.plain_positions,
+        f"This {task.name} task has other tokens or outputs than the model was trained on. "
+        "Change only options that leave the prompts' layout as it is.",
+    )
+
+
+def current_weights(model: Model) -> dict[str, Tensor]:
+    """A float32 copy of the weights on the CPU, with any edits made through the lens."""
+    if model.built_lens is not None:
+        synchronise(model.built_lens)
+    weights = model.fused.state_dict()
+    return {k: v.to("cpu", torch.float32, copy=True).contiguous() for k, v in weights.items()}
+
+
+def _fill(model: Model, weights: dict[str, Tensor], source: object, remedy: str) -> None:
+    try:
+        model.fused.load_state_dict(weights)
+    except RuntimeError:
+        raise InputError(f"The weights in {source} do not fit its config. {remedy}") from None
+    finite = all(tensor.isfinite().all() for tensor in weights.values())
+    require(finite, f"The weights in {source} hold NaN or infinity. {remedy}")
 
 
 def bundled_names() -> list[str]:
-    """The runs that ship with cfinterp."""
+    """List the runs that ship with cfinterp.
+
+    Returns:
+        The names that `load` takes.
+    """
     return sorted(path.parent.name for path in BUNDLED.glob(f"*/{CONFIG}"))
 
 
 def find_run(name: str | Path) -> Path | None:
-    """The folder that `name` stands for. A bare bundled name wins over a folder of that name."""
+    """Find the folder that a name stands for, without opening it.
+
+    Args:
+        name: A bundled run's name or a path. A bare bundled name wins over a folder of that name.
+
+    Returns:
+        The folder, or None if there is none. It need not hold a run.
+    """
     if isinstance(name, str) and name in bundled_names():
         return BUNDLED / name
     path = Path(name).expanduser()
@@ -80,25 +273,41 @@ def find_run(name: str | Path) -> Path | None:
 
 
 def load(name: str | Path, *, step: int | None = None, device: Device = "auto") -> Run:
-    """Open a bundled run or a run folder. `step` picks a checkpoint; 0 is the untrained model."""
+    """Open a bundled run or a run folder.
+
+    Args:
+        name: A bundled run's name, such as "regression", or a folder.
+        step: The checkpoint to open; by default the latest weights. Step 0 is where training
+            began: the untrained model, unless the run was fine-tuned.
+        device: Where to put the model. "auto" takes CUDA if there is one, else the CPU.
+
+    Returns:
+        The run.
+
+    Example:
+        >>> import cfinterp
+        >>> cfinterp.load("repeat").evaluate(64)["accuracy"].value > 0.95
+        True
+    """
     path = find_run(name)
     if path is None:
         raise unknown("run", str(name), bundled_names(), "Or give a folder from `cfinterp train`.")
     folder, target = RunFolder(path), resolve_device(device)
     config = folder.config()
+    check_memory(weight_bytes, config.task, config.model, 1, target)
     model = Model(config.model, config.task.spec, config.seed)
-    found = 0
-    if step != 0 or 0 in folder.checkpoints:  # otherwise the seed has just rebuilt step 0
+    provenance, found = folder.provenance(), 0
+    # Without its checkpoint, step 0 is what the seed has just rebuilt.
+    if step != 0 or 0 in folder.checkpoints or "started_from" in provenance:
         weights, found = folder.weights(step)
-        try:
-            model.fused.load_state_dict(weights)
-        except RuntimeError:
-            raise InputError(
-                f"The weights in {path} do not fit its {CONFIG}. Restore both from the same run."
-            ) from None
-        finite = all(tensor.isfinite().all() for tensor in weights.values())
-        require(finite, f"The weights in {path} hold NaN. Load an earlier step, or retrain.")
-    if step is None and found < config.steps:
+        _fill(model, weights, path, "Load an earlier step, or restore the run's files.")
+    if folder.task_has_changed(config.task):
+        warnings.warn(
+            f"The {config.task.name} task has been redefined since {path} was trained, so the "
+            "model will be measured on data that it did not train on.",
+            stacklevel=2,
+        )
+    if step is None and found < config.steps and "edited" not in provenance:
         warnings.warn(
             f"{path} is unfinished: step {found} of {config.steps}. Train on with --resume.",
             stacklevel=2,

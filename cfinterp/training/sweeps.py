@@ -1,25 +1,31 @@
 """Training a grid of configs × seeds into one folder. A run's config decides its name."""
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
 import math
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from rich.console import Console
 
-from cfinterp.devices import Device
+from cfinterp.devices import Device, total_memory
 from cfinterp.errors import InputError, require
 from cfinterp.files import write_csv
 from cfinterp.training.cluster import train_on_ray
-from cfinterp.training.config import Config
-from cfinterp.training.folder import LOG, RunFolder
+from cfinterp.training.config import FREE_ON_RESUME, Config
+from cfinterp.training.folder import RunFolder
+from cfinterp.training.memory import check_memory, training_bytes
 from cfinterp.training.presets import resolve_config
-from cfinterp.training.workers import train_locally
+from cfinterp.training.resuming import device_kind
+from cfinterp.training.workers import estimate_seconds, slots, train_locally
 
 MAX_RUNS = 10_000
 Source = Config | str | Path
@@ -37,13 +43,32 @@ def sweep(
     ray: str | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """Train each config at every point of `grid` and each seed, and return a row a run.
+    """Train a grid of configs and seeds into one folder, several at once.
 
     Finished runs in `out` are reused and unfinished ones go on. A run that fails gets the status
-    `failed` and a message, and the rest finish. `workers` local processes train at once: by
-    default one a core, or `runs_per_gpu` a GPU. `ray` is a Ray cluster's address to use instead.
-    The table, also written as sweep.csv, has run, status, the fields that vary, seed, the last
-    row of the training log, message and path.
+    `failed` and a message, and the rest finish.
+
+    Args:
+        configs: One or more of what `train` takes: configs, presets, task names or config files.
+        out: The folder for the runs and for sweep.csv.
+        grid: Values to try for each field. Every combination is trained.
+        seeds: The seeds of each combination; by default the config's own.
+        device: Where to train. "cuda" uses every GPU.
+        workers: How many runs train at once; by default one a core, or `runs_per_gpu` a GPU.
+        runs_per_gpu: How many runs share a GPU.
+        ray: The address of a Ray cluster to train on.
+        progress: Print a line as each run ends.
+
+    Returns:
+        One row for each run: run, status, the fields that vary, seed, the last row of its
+        training log, message, path and device.
+
+    Example:
+        >>> import cfinterp
+        >>> grid = {"steps": [1], "n_layers": [1, 2]}
+        >>> table = cfinterp.sweep("repeat", "runs/sweep", grid=grid, workers=1, progress=False)
+        >>> table["status"].tolist()
+        ['finished', 'finished']
     """
     require(runs_per_gpu >= 1, f"runs_per_gpu must be at least 1, not {runs_per_gpu}.")
     require(ray is None or workers is None, "Ray sizes its own workers; leave out workers.")
@@ -54,7 +79,10 @@ def sweep(
     console = Console(stderr=True, quiet=not progress, highlight=False, markup=False)
     console.print(f"{len(runs)} runs, of which {len(jobs)} to train, in {root}", soft_wrap=True)
     if ray is None:
-        outcomes = train_locally(jobs, device, workers, runs_per_gpu)
+        devices = slots(device, workers, runs_per_gpu)
+        _check_memory(list(jobs.values()), devices)
+        _warn_of_mixed_devices(runs, torch.device(devices[0]).type)
+        outcomes = train_locally(jobs, devices)
     else:
         outcomes = train_on_ray(jobs, ray, str(device), runs_per_gpu)
     failures = {}
@@ -63,9 +91,44 @@ def sweep(
             failures[path] = failure
         ending = f"failed: {failure}" if failure else "finished"
         console.print(f"[{count}/{len(jobs)}] {path.name} {ending}", soft_wrap=True)
+    if ray is not None:
+        _warn_of_mixed_devices(runs)
     table = _table(runs, failures)
     write_csv(root / "sweep.csv", table)
     return table
+
+
+def plan_sweep(
+    configs: Source | Iterable[Source],
+    out: str | Path,
+    *,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    seeds: Iterable[int] | None = None,
+    device: Device = "auto",
+    workers: int | None = None,
+    runs_per_gpu: int = 4,
+) -> pd.DataFrame:
+    """Estimate what `sweep` would still have to train, by timing a few steps. Nothing is written.
+
+    Args:
+        configs: As in `sweep`, and so are the other arguments.
+        out: The sweep's folder, whose finished runs cost nothing.
+        grid: Values to try for each field.
+        seeds: The seeds of every config.
+        device: Where the sweep would train.
+        workers: How many runs would train at once.
+        runs_per_gpu: How many runs would share a GPU.
+
+    Returns:
+        One row for each run: run, finished, and seconds, its share of the sweep's time here.
+    """
+    root, at_once = Path(out).expanduser(), len(slots(device, workers, runs_per_gpu))
+    seconds = functools.cache(lambda config: estimate_seconds(config, device, at_once))
+    rows = []
+    for name, config in {run_name(each): each for each in expand(configs, grid, seeds)}.items():
+        finished = is_finished(config, root)
+        rows.append((name, finished, 0.0 if finished else seconds(config.override(seed=0))))
+    return pd.DataFrame(rows, columns=["run", "finished", "seconds"])
 
 
 def expand(
@@ -75,11 +138,11 @@ def expand(
 ) -> list[Config]:
     """Every config of a sweep, each checked before any is trained."""
     sources = [configs] if isinstance(configs, Source) else list(configs)
-    axes = dict(grid or {})
+    axes = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in (grid or {}).items()}
     if seeds is not None:
         require("seed" not in axes, "Give seeds once: in the grid or as seeds, not both.")
         require(isinstance(seeds, Iterable), f"Give seeds as a list, like [0, 1], not {seeds!r}.")
-        axes["seed"] = list(seeds)
+        axes["seed"] = seeds if isinstance(seeds, range) else list(seeds)
     bare = [name.rpartition(".")[2] for name in axes]
     for name, values in axes.items():
         require(bare.count(name.rpartition(".")[2]) == 1, f"The grid names {name} twice. Keep one.")
@@ -92,9 +155,14 @@ def expand(
 
 
 def run_name(config: Config) -> str:
-    """The task, and a digest of the fields that are off their defaults.
+    """Name the folder in which a sweep keeps a run.
 
-    Leaving defaults out keeps the name the same when a later release adds a field.
+    Args:
+        config: The run's settings.
+
+    Returns:
+        The task's name and a digest of the fields that are off their defaults. Leaving defaults
+        out keeps the name the same when a later release adds a field.
     """
 
     def changed(options: Any) -> dict[str, Any]:
@@ -114,22 +182,53 @@ def is_finished(config: Config, root: Path) -> bool:
     """Whether the sweep folder `root` holds this run, whole."""
     folder = RunFolder(root / run_name(config))
     try:
-        return folder.is_run and folder.config() == config and folder.step == config.steps
+        same = not folder.config().differences(config, ignore=FREE_ON_RESUME)
+        return same and folder.step == config.steps and not folder.task_has_changed(config.task)
     except InputError:
         return False
+
+
+def _check_memory(configs: list[Config], devices: list[str]) -> None:
+    """Refuse a run that is too large for the device, or runs that are too large together."""
+    device, sizes = torch.device(devices[0]), []
+    for config in configs:
+        check_memory(training_bytes, config.task, config.model, config.batch_size, device)
+        sizes.append(training_bytes(config.task, config.model, config.batch_size))
+    together, present = sorted(sizes)[-devices.count(devices[0]) :], total_memory(device)
+    if sum(together) > present:
+        raise InputError(
+            f"{len(together)} runs at once need at least {sum(together) / 2**30:,.1f} GiB, and "
+            f"{device} has {present / 2**30:,.1f} GiB. Lower workers or runs_per_gpu."
+        )
+
+
+def _device_of(path: Path) -> str | None:
+    with contextlib.suppress(InputError):  # the run itself then fails with that message
+        return device_kind(RunFolder(path).provenance()) or None
+    return None
+
+
+def _warn_of_mixed_devices(paths: Iterable[Path], now: str | None = None) -> None:
+    kinds = {kind for kind in (now, *map(_device_of, paths)) if kind}
+    if len(kinds) > 1:
+        warnings.warn(
+            f"This sweep mixes the devices {' and '.join(sorted(kinds))}, on which a seed draws "
+            "different data. The table's device column says where each run trained. For one device "
+            "throughout, choose another folder.",
+            stacklevel=3,
+        )
 
 
 def _table(runs: dict[Path, Config], failures: dict[Path, str]) -> pd.DataFrame:
     fields = pd.DataFrame([config.flat() for config in runs.values()])
     varying = [name for name in fields if fields[name].astype(str).nunique(dropna=False) > 1]
-    logs = [pd.DataFrame() if path in failures else RunFolder(path).table(LOG) for path in runs]
-    ends: list[dict[Any, Any]] = [
-        log[-1:].to_dict("records")[0] if len(log) else {} for log in logs
-    ]
+    logs = [[] if path in failures else RunFolder(path).read_log() for path in runs]
+    ends = [log[-1] if log else {} for log in logs]
     head = {
         "run": [path.name for path in runs],
         "status": ["failed" if path in failures else "finished" for path in runs],
     }
     tail = {"message": [failures.get(path) for path in runs], "path": list(map(str, runs))}
+    tail["device"] = list(map(_device_of, runs))
     settings = fields[list(dict.fromkeys([*varying, "seed"]))]
     return pd.concat([pd.DataFrame(head), settings, pd.DataFrame(ends), pd.DataFrame(tail)], axis=1)

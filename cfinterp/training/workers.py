@@ -1,39 +1,82 @@
-"""A sweep's runs on this machine: a process a run, so that a crash costs that run alone."""
+"""A sweep's runs on this machine. Each worker is a pool of its own, so a crash costs one run alone."""
 
-import json
+import functools
 import os
-import queue
-import subprocess
-import sys
+import pickle
+import re
+import signal
 import threading
 import time
 import warnings
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import cloudpickle
+import loky
+import psutil
 import torch
 
 from cfinterp.devices import Device, resolve_device
 from cfinterp.errors import DivergenceError, InputError, require
-from cfinterp.tasks.registry import load_plugin, source_files
+from cfinterp.tasks.registry import load_plugin, register, source_files
+from cfinterp.tasks.regression.mechanisms import MECHANISMS
+from cfinterp.tasks.sde.solver import DRIFTS
 from cfinterp.training.config import Config
-from cfinterp.training.distributed import Team
 from cfinterp.training.loop import train
 from cfinterp.training.trainer import Trainer
 
 Outcome = tuple[Path, str | None]
 """A run's folder, and why it failed if it did."""
 
-_CHILD = "from cfinterp.training.workers import serve; serve()"
+REGISTRIES: tuple[dict[str, Any], ...] = (MECHANISMS, DRIFTS)
+"""Where a task's options look up the user's own functions by name."""
 
 
-def attempt(config: Config | dict[str, Any], folder: Path, device: str) -> str | None:
+class Job(NamedTuple):
+    """A config, with the user's code that another process needs to build it."""
+
+    config: dict[str, Any]
+    files: list[Path]
+    """Python files to run first."""
+    code: bytes | None
+    """Pickled definitions that have no file to run, as in a script or a notebook."""
+
+    @classmethod
+    def of(cls, config: Config) -> "Job":
+        """Pack `config`, or refuse a task that cannot leave this process."""
+        task = config.task
+        if (files := source_files([task])) is not None:
+            return cls(config.to_dict(), files, None)
+        names = [value for value in vars(task).values() if isinstance(value, str)]
+        entries = [{name: each[name] for name in names if name in each} for each in REGISTRIES]
+        try:
+            code = cloudpickle.dumps((type(task), entries))
+        except (pickle.PicklingError, TypeError) as error:
+            raise InputError(
+                f"The {task.name} task cannot be sent to another process ({error}). Put its code "
+                "in a file of its own and import that, or pass --plugin FILE."
+            ) from None
+        return cls(config.to_dict(), source_files([]) or [], code)
+
+    def unpack(self) -> Config:
+        """Register the user's code in this process, and build the config."""
+        for file in self.files:
+            load_plugin(file)
+        if self.code is not None:
+            kind, entries = pickle.loads(self.code)
+            register(kind)
+            for registry, own in zip(REGISTRIES, entries, strict=True):
+                registry.update(own)
+        return Config.from_dict(self.config)
+
+
+def attempt(job: Config | Job, folder: Path, device: str) -> str | None:
     """Train one run or go on with it. Returns the reason if that fails."""
     try:
-        whole = config if isinstance(config, Config) else Config.from_dict(config)
-        train(whole, folder, device=device, resume=True, progress=False)
+        config = job if isinstance(job, Config) else job.unpack()
+        train(config, folder, device=device, resume=True, progress=False)
     except (InputError, DivergenceError) as error:
         return str(error)
     except Exception as error:  # a user's task may raise anything, and the sweep must go on
@@ -53,85 +96,75 @@ def slots(device: Device, workers: int | None, runs_per_gpu: int) -> list[str]:
     return [names[index % len(names)] for index in range(workers or count)]
 
 
-def train_locally(
-    jobs: Mapping[Path, Config], device: Device, workers: int | None, runs_per_gpu: int
-) -> Iterator[Outcome]:
-    """Each job's outcome as it ends. With a single worker, the jobs run in this process."""
-    devices = slots(device, workers, runs_per_gpu)
-    files = source_files(config.task for config in jobs.values())
-    if files is None and len(devices) > 1:
-        warnings.warn(
-            "Other processes cannot see code defined in a script or notebook, so the runs train "
-            "one at a time. Put that code in a file of its own and import it.",
-            stacklevel=3,
-        )
-    if files is None or len(devices) == 1:
-        yield from ((path, attempt(config, path, devices[0])) for path, config in jobs.items())
+def train_locally(configs: Mapping[Path, Config], devices: list[str]) -> Iterator[Outcome]:
+    """Each run's outcome as it ends. With a single worker, the runs train in this process."""
+    try:
+        jobs = [(path, Job.of(each)) for path, each in configs.items()] if devices[1:] else []
+    except InputError as error:
+        warnings.warn(f"The runs train one at a time. {error}", stacklevel=3)
+        jobs = []
+    if not jobs:
+        yield from ((path, attempt(each, path, devices[0])) for path, each in configs.items())
         return
 
-    free: queue.SimpleQueue[str] = queue.SimpleQueue()
-    for name in devices:
-        free.put(name)
     # Fixed by the workers, not by the jobs left, so that a resumed sweep rounds as an unbroken one.
     threads = max(1, torch.get_num_threads() // len(devices))
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "OMP_NUM_THREADS": str(threads),
-    }
-    children: list[subprocess.Popen[str]] = []
-
-    def run(path: Path) -> Outcome:
-        name = free.get()
-        job = {"config": jobs[path].to_dict(), "folder": str(path), "device": name}
-        try:
-            with subprocess.Popen(
-                [sys.executable, "-c", _CHILD, json.dumps(job), *map(str, files)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=environment,
-                encoding="utf-8",
-                start_new_session=True,  # Ctrl-C reaches this process alone, which ends the rest
-            ) as child:
-                children.append(child)
-                said = child.stdout.read() if child.stdout else ""
-                status = child.wait()
-        finally:
-            free.put(name)
-        return path, f"Its process ended with status {status}." if status else json.loads(said)
-
-    pool = ThreadPoolExecutor(len(devices))
+    pools: dict[int, loky.ProcessPoolExecutor] = {}
+    running: dict[Future[str | None], tuple[int, Path]] = {}
+    free = list(range(len(devices)))
     try:
-        for future in as_completed([pool.submit(run, path) for path in jobs]):
-            yield future.result()
+        while jobs or running:
+            while jobs and free:
+                slot, (path, job) = free.pop(0), jobs.pop(0)
+                if slot not in pools:
+                    pools[slot] = loky.ProcessPoolExecutor(
+                        1,
+                        initializer=signal.signal,  # on Ctrl-C, this process ends the workers
+                        initargs=(signal.SIGINT, signal.SIG_IGN),
+                        env={"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)},
+                    )
+                future = pools[slot].submit(_work, os.getpid(), job, path, devices[slot])
+                running[future] = slot, path
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                slot, path = running.pop(future)
+                if failure := _failure(future):  # it may have left the process or its GPU unusable
+                    pools.pop(slot).shutdown(kill_workers=True)
+                free.append(slot)
+                yield path, failure
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        for child in children:
-            child.kill()
+        for pool in pools.values():
+            pool.shutdown(kill_workers=True)
 
 
-def serve() -> None:
-    """A worker's whole life. It ends as soon as its parent does, however that ends."""
+def _failure(future: Future[str | None]) -> str | None:
+    if (error := future.exception()) is None:
+        return future.result()
+    status = re.search(r"\((-?\d+)\)\}", str(error))
+    return f"Its process ended with status {status[1]}." if status else repr(error)
 
-    def watch_parent() -> None:
-        os.read(0, 1)
-        os._exit(1)
 
-    threading.Thread(target=watch_parent, daemon=True).start()
-    job, answer = json.loads(sys.argv[1]), os.dup(1)
-    os.dup2(2, 1)  # whatever a user's task prints must not mix with the answer
-    try:
-        for file in sys.argv[2:]:
-            load_plugin(file)
-        failure = attempt(job["config"], Path(job["folder"]), job["device"])
-    except InputError as error:
-        failure = str(error)
-    os.write(answer, json.dumps(failure).encode())
+def _work(parent: int, job: Job, folder: Path, device: str) -> str | None:
+    _end_with(parent)
+    return attempt(job, folder, device)
+
+
+@functools.cache
+def _end_with(parent: int) -> None:
+    """End this worker as soon as its parent ends. After a kill, loky would leave it training."""
+
+    def watch() -> None:
+        try:
+            psutil.Process(parent).wait()
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def estimate_seconds(config: Config, device: Device, workers: int = 1) -> float:
     """A run's share of a sweep's time on this machine, from timing a few of its steps."""
     target, threads = resolve_device(device), torch.get_num_threads()
-    trainer = Trainer(config.override(compile="off"), Team(target))
+    trainer = Trainer(config.override(compile="off"), target)
     trainer.done = config.steps // 2
     times: list[float] = []
     try:

@@ -1,6 +1,8 @@
 import pytest
 
 import cfinterp
+from analyses import induction_heads
+from cfinterp import hooks
 
 TINY = {"steps": 4, "checkpoints": 2, "n_layers": 2, "d_model": 16, "n_max": 4, "progress": False}
 
@@ -9,28 +11,52 @@ def test_the_default_report_finds_an_abduction_head(study, open_report):
     result = study("induction_heads", "--prompts", 64)
     assert "The model abducts:" in result.words and "so the model uses it" in result.words
     assert result["head_scores"].query("kind == 'abduction'")["score"].max() >= 0.8
+    for step in (
+        "Head 0.0 binds",
+        "Head 1.0 fetches the example",
+        "Head 3.3 carries",
+        "is 0.0, which binds",
+    ):
+        assert step in result.words
     assert {"layer", "head", "effect", "low", "high"} <= set(result["ablations"])
-    figure = open_report(result.folder).locator(".plotly-graph-div").last
-    before = figure.locator(".hm image").get_attribute("href")
-    header = figure.locator(".updatemenu-header", has_text="head")
-    other = "head 1" if "0" in header.text_content() else "head 0"
-    header.click()
-    figure.locator(".updatemenu-dropdown-button", has_text=other).click()
-    figure.page.wait_for_timeout(500)
-    assert figure.locator(".hm image").get_attribute("href") != before
+    page = open_report(result.folder)
+    assert (
+        "head 0 of layer 1" in page.inner_text("body") and page.locator("input[type=range]").count()
+    )
+
+
+def test_the_index_slope_tells_the_lookup_from_control_heads(monkeypatch):
+    monkeypatch.setattr("analyses._head_sets.STRONG", 0.095)  # so that a second head counts
+    run = cfinterp.load("regression", device="cpu")
+    together = induction_heads.analyse(run, prompts=64, n=12, device="cpu").results[
+        "ablated_together"
+    ]
+    others = run.task.sample(64, 1, 12)
+    with hooks.ablate(
+        run.model, together["heads"], mode="mean", reference=others, by_position=True
+    ):
+        assert together["slope"].value == pytest.approx(
+            run.evaluate(64, n=12)["slope"].value, abs=1e-4
+        )
+    assert (1, 0) in together["heads"] and abs(together["slope"].value) < 0.1
+    assert min(together["control_slopes"]) > 0.8
 
 
 def test_an_untrained_model_is_not_said_to_abduct(study, tmp_path):
     run = cfinterp.train("regression-quick", tmp_path / "run", **TINY)
-    assert (
-        "no evidence that the model abducts" in study("induction_heads", "--model", run.path).words
-    )
+    words = study("induction_heads", "--model", run.path).words
+    assert "no evidence that the model abducts" in words and "fetches" not in words
     assert "not the task" in study("circuit", "--model", run.path, "--prompts", 32).words
     assert "no clear rise" in study("emergence", "--run", run.path).words
 
 
 def test_repeat_has_the_textbook_circuit(study, open_report):
-    assert "so they feed it" in study("induction_heads", "--model", "repeat", "--prompts", 64).words
+    result = study("induction_heads", "--model", "repeat", "--prompts", 64)
+    together = result.figures["ablated_together"]
+    assert "so they feed it" in result.words and together["control_heads"] == [
+        [[0, 1], [0, 3], [1, 2]]
+    ]
+    assert together["error"]["value"] > 5 and together["random_sets"] < 0.01
     result = study("circuit", "--model", "repeat", "--prompts", 64)
     assert set(result["circuit"]["role"]) == {"previous_token", "induction"}
     assert "(previous_token) feeds the keys of head 1." in result.words
@@ -50,6 +76,18 @@ def test_a_few_heads_carry_the_index(study):
 @pytest.mark.parametrize("name", ["induction_heads", "attention_patterns", "circuit"])
 def test_a_pretrained_model(study, hugging_face_folder, open_report, name):
     result = study(name, "--model", hugging_face_folder("llama"))
+    if name == "attention_patterns":
+        sink, roles = (
+            result["sink"],
+            result["roles"].query("key_role == 'first' and query_role != 'first'"),
+        )
+        by_role = roles.groupby(["layer", "head"])["attention"]
+        assert (
+            sink["attention"]
+            .between(by_role.min().values - 1e-6, by_role.max().values + 1e-6)
+            .all()
+        )
+        assert "highest induction scores" in result.words and "to first" not in result.words
     assert "3 layers of 4 heads" in open_report(result.folder).inner_text(".subtitle")
 
 
@@ -75,6 +113,7 @@ def test_stored_curves_show_the_slope_rising(study, open_report):
         onsets[name]["halfway_by_step"]
         for name in ("index slope", "abduction score", "probe for u_z_minus_theta")
     )
+    assert "The abduction head 1.0 comes before the probe. No other pair" in result.words
     assert "stored" in open_report(result.folder).inner_text(".findings")
 
 
@@ -86,7 +125,11 @@ def test_trajectories(study, open_report):
     assert errors["model"] < min(errors["repeat_last"] / 5, errors["factual_increment"])
     aligned = result["roles"].set_index("kind").loc["aligned"]
     assert aligned["score"] >= 0.7 and aligned["effect"] > aligned["baseline"]
-    assert "did not have to find the alignment" in open_report(result.folder).inner_text(".warning")
+    assert result["roles"].set_index("kind").loc["decaying", "chance"] < 0.02
+    costliest = result["ablations"].nlargest(1, "effect").iloc[0]
+    assert f"head {costliest['layer']:.0f}.{costliest['head']:.0f} costs most" in result.words
+    warnings = open_report(result.folder).locator(".warning").all_inner_texts()
+    assert any("did not have to find the alignment" in warning for warning in warnings)
 
 
 @pytest.mark.parametrize(

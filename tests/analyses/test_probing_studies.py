@@ -2,8 +2,8 @@ import pytest
 import torch
 import transformers
 
-from analyses._treebank import Sentence, read_conllu, word_vectors
-from cfinterp import InputError
+from cfinterp import InputError, hooks
+from cfinterp.experiments import read_conllu
 
 CONLLU = "# text = don't go\n1-2\tdon't\t_\t_\n1\tdo\tdo\tAUX\t_\n2\tn't\tnot\tPART\t_\n2.1\tx\t_\t_\n3\tgo\tgo\tVERB\t_\n"
 
@@ -32,10 +32,10 @@ def test_latent_causal_probing(study, open_report):
     )
     assert result.figures["untrained_positive_verdicts"] == 0
     viewer = open_report(result.folder).locator(".plotly-graph-div").last
-    before = viewer.evaluate("d => JSON.stringify(d.data.map(t => t.z))")
+    drawn = "JSON.stringify(d.data.map(t => t.z))"
+    state = [viewer.element_handle(), viewer.evaluate(f"d => {drawn}")]
     viewer.locator(".slider-rail-touch-rect").click()
-    viewer.page.wait_for_timeout(500)
-    assert viewer.evaluate("d => JSON.stringify(d.data.map(t => t.z))") != before
+    assert viewer.page.wait_for_function(f"([d, before]) => {drawn} !== before", arg=state)
 
 
 @pytest.mark.parametrize("kind", ["bert", "llama"])
@@ -43,9 +43,9 @@ def test_word_vectors_are_the_mean_of_hugging_faces_own_states(
     pretrained, hugging_face_folder, kind
 ):
     lens = pretrained(kind)
-    vectors = word_vectors(
-        lens, [Sentence(("ab", "cde", "."), ("X",) * 3), Sentence(("z",), ("X",))]
-    )
+    vectors = hooks.word_vectors(lens, [["ab", "cde", "."], ["z"]])
+    with pytest.raises(InputError, match="list of words"):
+        hooks.word_vectors(lens, ["ab cde"])
     with torch.random.fork_rng(), torch.no_grad():
         model = transformers.AutoModel.from_pretrained(hugging_face_folder(kind))
         ids = lens.tokenizer("ab cde .", return_tensors="pt")["input_ids"]
@@ -59,12 +59,19 @@ def test_pos_probing_says_that_it_used_the_sample(study, hugging_face_folder):
     assert "built-in sample" in result.words and set(result["probes"]["control_kind"]) == {
         "control_task"
     }
+    rows = result["probes"].drop_duplicates("layer")
+    assert dict(zip(rows["layer"], rows["after"], strict=True)) == {
+        0: "embedding",
+        1: "layer 0",
+        2: "layer 1",
+        3: "layer 2",
+    }
 
 
 def test_conllu_files(tmp_path):
     file = tmp_path / "a.conllu"
     file.write_bytes(("\ufeff" + CONLLU + " \n\n" + CONLLU.rstrip()).replace("\n", "\r\n").encode())
-    assert read_conllu(file) == [Sentence(("do", "n't", "go"), ("AUX", "PART", "VERB"))] * 2
+    assert read_conllu(file) == [(("do", "n't", "go"), ("AUX", "PART", "VERB"))] * 2
     for text, message in (
         (CONLLU.replace("VERB", "_"), "line 6.*no UPOS"),
         (CONLLU + CONLLU, "line 9: expected word 4"),

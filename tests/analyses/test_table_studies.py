@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 import cfinterp
+from analyses._learning_rates import scaled
 from analyses._verdicts import lower
 from cfinterp import capabilities
 
@@ -20,6 +21,11 @@ def test_smoke_scale_trains_and_claims_nothing(study, name, capsys):
     ) and "Estimated time" in capsys.readouterr().out
     assert {claim["verdict"] for claim in result.figures["claims"]} == {"inconclusive"}
     assert errors.loc[errors["n"] == 1, "share"].isna().all()
+    if name in NAMES[:2]:
+        assert set(result["mechanisms"]["variant"]) == set(errors.dropna(subset="seed")["variant"])
+    if name == "architectures":
+        searched = result["learning_rates"]
+        assert searched["chosen"].sum() == 6 and not searched["seed"].isin(errors["seed"]).any()
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -30,7 +36,15 @@ def test_stored_results_are_drawn_and_belong_to_todays_configs(study, open_repor
     stored = [
         cfinterp.Config.from_dict(each) for each in result.figures["provenance"]["configs"].values()
     ]
-    assert stored == [variant.config for variant in variants("quick")] and variants("paper")
+    expected = {(each.task, each.name): each.config for each in variants("quick")}
+    if "learning_rates" in result.figures["csv"]:
+        for row in result["learning_rates"].query("chosen").itertuples():
+            expected[row.task, row.variant] = scaled(expected[row.task, row.variant], row.factor)
+    elif name == "architectures":
+        assert not any(claim["judged"] for claim in result.figures["claims"])
+    assert stored == list(expected.values()) and variants("paper")
+    if name in NAMES[:2]:
+        assert ("errors only" in result.words) == ("mechanisms" not in result.figures["csv"])
 
 
 def test_a_claim_needs_every_seed():

@@ -13,6 +13,7 @@ SPELLINGS = {
     + CLEAN.replace("\n", "\n,,,\n\n"),
     "upper case": CLEAN.upper(),
     "tabs, a byte-order mark and CRLF": "\ufeff" + CLEAN.replace(",", "\t").replace("\n", "\r\n"),
+    "no-break spaces": CLEAN.replace("Llama", "Llama\u00a03").replace("llama", "llama 3"),
     "missing as text": CLEAN.replace("1.5,", "1.5,N/A"),
 }
 
@@ -25,7 +26,8 @@ def test_spellings_read_like_the_clean_file(tmp_path, spelling):
     table = capabilities.read_table(file)
     assert (table.rows, table.incomplete, table.benchmarks) == (4, 1, ["IFEval", "BBH"])
     assert table.scores[table.benchmarks].to_numpy().tolist() == [[10.5, 20.25], [30, 4.5], [7, 8]]
-    assert (table.scores["base"] == table.base("LLAMA")).tolist() == [True, True, False]
+    llama = table.base("LLAMA 3" if "spaces" in spelling else "LLAMA")
+    assert (table.scores["base"] == llama).tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -66,3 +68,42 @@ def test_similar_names_and_metadata(tmp_path):
     assert capabilities.read_table(tmp_path / "t.csv", None, ["humaneval+"]).benchmarks == [
         "HumanEval+"
     ]
+
+
+def test_metadata_is_no_benchmark_and_drops_no_model():
+    scores = [
+        "MMLU",
+        "bbh_date_understanding",
+        "mmlu_pro_avg",
+        "Paraphrase",
+        "bbh_normalized_score",
+    ]
+    others = [
+        "FLOPs (1E21)",
+        "TrainingFLOPs",
+        "n_params",
+        "CO₂ (kg)",
+        "model_average_score",
+        "bbh_value",
+    ]
+    table = pd.DataFrame(
+        {"base": ["a", "b"]}
+        | {name: [20.5, 30.0] for name in scores}
+        | {name: [8.0, None] for name in others}
+        | {"Width": [4096, 512]}
+    )
+    with pytest.warns(UserWarning, match="Width is beyond 100"):
+        found = capabilities.read_table(table)
+    assert (found.benchmarks, found.incomplete) == (scores, 0)
+    assert set(found.skipped) == {*others, "Width"}
+    assert capabilities.read_table(table, benchmarks=["width"]).benchmarks == ["Width"]
+
+
+def test_published_tables_give_their_benchmarks_alone(test_data):
+    scaling = test_data / "obs_scaling/base_llm_benchmark_eval.csv"
+    assert (
+        capabilities.read_table(scaling, "Model Family").benchmarks
+        == list(pd.read_csv(scaling))[5:]
+    )
+    names = capabilities.read_table(test_data / "leaderboard/huggingface_v2.csv").benchmarks
+    assert [name.endswith("_normalized_score") for name in names] == [True] * 6

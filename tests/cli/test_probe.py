@@ -97,7 +97,8 @@ def test_probe_ablys_valid_samples_run(test_data, tmp_path, name):
     table = pd.read_csv(tmp_path / "probes.csv")
     assert table["model"].nunique() == 5 and set(table["probe"]) == {"nuclear", "mlp"}
     assert set(table["control_kind"]) == {"supplied", "memorisation"}
-    assert json.loads((tmp_path / "results.json").read_text())["parameter_files"]
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["parameter_files"] and results["device"] == "cpu"
 
 
 @pytest.mark.parametrize(

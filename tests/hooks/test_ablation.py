@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from cfinterp import InputError, hooks
-from cfinterp.models import running
-from cfinterp.models.running import as_batch, read
+from cfinterp import InputError, hooks, metrics
+from cfinterp.models import Adapter, adapter
 from cfinterp.tasks.scoring import sequence_errors
 
 
@@ -13,7 +12,7 @@ from cfinterp.tasks.scoring import sequence_errors
 )
 def test_ablation_equals_a_hook_written_by_hand(regression, monkeypatch, mode, by_position):
     model, task = regression
-    monkeypatch.setitem(running.CHUNK_BYTES, "cpu", 30_000)
+    monkeypatch.setitem(adapter.CHUNK_BYTES, "cpu", 30_000)
     batch, reference = task.sample(7, n=4), task.sample(7, seed=1, n=4)
     other = model.run_with_cache(reference)[1]["z", 1][:, :, 1]
     value = {"zero": 0, "mean": other.mean(0 if by_position else (0, 1)), "resample": other}[mode]
@@ -32,7 +31,9 @@ def test_ablation_equals_a_hook_written_by_hand(regression, monkeypatch, mode, b
         by_position=by_position,
     ):
         torch.testing.assert_close(model.run_with_cache(batch)[0], expected, atol=1e-4, rtol=1e-4)
-        torch.testing.assert_close(read(model, batch), expected[:, -1], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            hooks.predict(model, batch), expected[:, -1], atol=1e-4, rtol=1e-4
+        )
     assert not torch.allclose(model(batch), expected, atol=1e-2)
 
 
@@ -40,7 +41,7 @@ def test_zero_ablation_equals_zeroing_the_weights(regression):
     model, task = regression
     batch = task.sample(4)
     with hooks.ablate(model, attention=[0], mlps=[1]):
-        ablated = read(model, batch)
+        ablated = hooks.predict(model, batch)
     first, second, _ = model.fused.blocks
     for weight in (first.attn_out.weight, *second.mlp_out.parameters()):
         weight.data.zero_()
@@ -83,7 +84,7 @@ def test_the_sweep_equals_ablating_each_head_alone(
     model = repeat[0].lens if family == "ours" else pretrained(family)
     mask = torch.ones_like(tokens)
     mask[0, 9:] = 0
-    batch = as_batch(model, tokens, mask).replace(targets=tokens.roll(-1, 1))
+    batch = Adapter(model).as_batch(tokens, mask).replace(targets=tokens.roll(-1, 1))
     model(tokens)  # a 3.x bridge attaches hooks of its own on its first pass
     before = attached_hooks(model)
     table = hooks.ablation_sweep(
@@ -104,7 +105,7 @@ def test_a_sweep_inside_an_ablation_sees_it(regression):
     with hooks.ablate(model, [(0, 0), (2, 0)], mode="resample", reference=reference):
         table = hooks.ablation_sweep(model, batch, heads=[(1, 0), (1, 1)])
         with hooks.ablate(model, [(1, 1)]):
-            error = sequence_errors(read(model, batch), batch).mean().item()
+            error = sequence_errors(hooks.predict(model, batch), batch).mean().item()
     assert table["baseline"][1] + table["effect"][1] == pytest.approx(error, rel=1e-4)
 
 
@@ -133,4 +134,46 @@ def test_bad_ablations(regression):
         ({"heads": [(0, 0)], "mode": "resample", "reference": batch[:2]}, "only 2"),
     ):
         with pytest.raises(InputError, match=message), hooks.ablate(model, **options):
-            read(model, batch)
+            hooks.predict(model, batch)
+
+
+@pytest.mark.parametrize("mode", ["zero", "mean", "resample"])
+def test_neurons_and_heads_at_a_position_equal_hooks_written_by_hand(regression, mode):
+    model, task = regression
+    batch, reference = task.sample(5, n=3), task.sample(5, seed=1, n=3)
+    other = model.run_with_cache(reference)[1]
+
+    def by_hand(units):
+        def change(x, hook):
+            x, lent = x.clone(), other[hook.name]
+            value = {"zero": 0 * lent, "mean": lent.mean((0, 1)).expand_as(x), "resample": lent}[
+                mode
+            ]
+            x[:, 6, units] = value[:, 6, units]
+            return x
+
+        return change
+
+    edits = [("blocks.0.mlp.hook_post", by_hand([2, 9])), ("blocks.1.attn.hook_z", by_hand(1))]
+    expected = model.run_with_hooks(batch, edits)[:, -1]
+    how = {"positions": "index", "mode": mode, "reference": None if mode == "zero" else reference}
+    with hooks.ablate(model, [(1, 1)], neurons=[(0, 2), (0, 9)], **how):
+        torch.testing.assert_close(hooks.predict(model, batch), expected, atol=1e-4, rtol=1e-4)
+    groups = {"both": [(1, 1), hooks.Site("mlp_post", 0, neurons=[2, 9])], "none": []}
+    table = hooks.ablation_sweep(model, batch, mlps=[2], neurons=[(0, 2)], groups=groups, **how)
+    rise = sequence_errors(expected, batch).mean().item() - table["baseline"][0]
+    assert abs(rise) > 1e-2 and table["site"][:2].tolist() == ["mlp_out", "mlp_post"]
+    # The last MLP's output at the index reaches no read.
+    assert table["effect"][[0, 2, 3]].tolist() == pytest.approx([0, rise, 0], abs=2e-3)
+
+
+def test_ablating_the_last_token_of_plain_ids_is_not_reported_as_harmless(repeat, tokens):
+    model = repeat[0]
+    with pytest.raises(InputError, match="none follows"):
+        hooks.ablation_sweep(model, tokens, positions=-1)
+    intact = hooks.predict(model, tokens).log_softmax(-1)
+    with hooks.ablate(model, [(0, 1)], positions=-1):
+        ablated = hooks.predict(model, tokens).log_softmax(-1)
+    expected = (intact.exp() * (intact - ablated)).sum(-1).mean().item()
+    table = hooks.ablation_sweep(model, tokens, metrics.kl, heads=[(0, 1)], positions=-1)
+    assert table["effect"][0] == pytest.approx(expected, rel=1e-2) and expected > 1e-5

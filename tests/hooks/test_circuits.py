@@ -2,9 +2,7 @@ import pytest
 import torch
 
 from cfinterp import hooks
-from cfinterp.hooks.decay import attention_decay
 from cfinterp.models import Model, ModelConfig
-from cfinterp.models.lens import attached
 from cfinterp.tasks import Repeat
 
 TASK = Repeat(vocab=16, length=12, n_max=4)
@@ -61,13 +59,26 @@ def test_a_planted_decay_scores_one(planted):
     back = torch.arange(12)[:, None] - torch.arange(12)
     patterns = torch.stack([0.8**back, back == 1, back == 0, back >= 0]).tril()
     patterns = patterns / patterns.sum(-1, keepdim=True).clamp_min(1e-9)
-    with attached(
-        planted.lens, [("blocks.0.attn.hook_pattern", lambda p, hook: patterns.expand_as(p))]
+    with planted.lens.hooks(
+        [("blocks.0.attn.hook_pattern", lambda p, hook: patterns.expand_as(p))]
     ):
-        scores, profile = attention_decay(planted, TASK.sample(8), "query")
+        scores, profile = hooks.attention_decay(planted, TASK.sample(8), "query")
     assert scores["score"][[0, 1, 3]].tolist() == pytest.approx(
         [1, 0, scores["chance"][0]], abs=1e-5
     )
     assert profile.set_index(["layer", "head", "distance"])["attention"][0, 1, 1] == pytest.approx(
         1
     )
+
+
+def test_the_planted_heads_are_enough_and_needed_and_the_decoys_are_neither(planted):
+    pairs, real, decoys = TASK.pairs(32), [(0, 2), (1, 1)], [(0, 0), (1, 3)]
+    table = hooks.resample_heads(planted, pairs, [real, decoys])
+    assert table[["kept", "lost"]].to_numpy().ravel() == pytest.approx([1, 1, 0, 0], abs=1e-4)
+    within = hooks.resample_heads(planted, pairs, [[(1, 1)], [(0, 2)]], within=[(1, 1)])
+    assert within["lost"].tolist() == pytest.approx([within["kept"][0], 0], abs=1e-4)
+    assert hooks.find_core(planted, pairs) == [(1, 1)]
+    paths = hooks.circuit_paths(planted, pairs, real + decoys).query("effect.abs() > 0.1")
+    assert paths[["source", "target"]].values.tolist() == [["0.2", "1.1"], ["1.1", "output"]]
+    roles = hooks.head_roles(planted, pairs)["role"].tolist()
+    assert roles[:4] == ["previous_token", "other"] * 2 and roles[5] == roles[7] == "induction"

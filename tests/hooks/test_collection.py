@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from cfinterp import InputError, hooks
-from cfinterp.models import running
+from cfinterp.models import adapter
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setitem(running.CHUNK_BYTES, "cpu", 40_000)
+    monkeypatch.setitem(adapter.CHUNK_BYTES, "cpu", 40_000)
 
 
 def test_collect_equals_the_cache(regression, small_chunks):

@@ -4,11 +4,10 @@ from importlib.metadata import version
 import pytest
 import torch
 
-from cfinterp import InputError
+from cfinterp import InputError, hooks
 from cfinterp.devices import seeded
 from cfinterp.models import ModelConfig
 from cfinterp.models.lens import lens_parameters, lens_views
-from cfinterp.models.running import read
 from cfinterp.tasks import GridWorld, Regression, Repeat
 from cfinterp.tasks.batch import take
 
@@ -71,7 +70,7 @@ def test_a_packed_query_equals_the_ordinary_prompt(random_model, options):
             x, y = values[:, 0 : 2 * n : 2], values[:, 1 : 2 * n : 2]
             alone = task.prompt(x=x, y=y, z=values[:, at - 1, 0], x_cf=values[:, at])
             torch.testing.assert_close(
-                read(model, alone)[0], together[row, query], atol=1e-3, rtol=1e-4
+                hooks.predict(model, alone)[0], together[row, query], atol=1e-3, rtol=1e-4
             )
     leaking = model.fused(packed.replace(visible=None))
     assert torch.allclose(leaking, together) == (options.get("kind") == "mlp_only")
@@ -104,8 +103,8 @@ def test_a_token_models_lens_works_alone_and_shares_its_weights(repeat):
     twin, before = copy.deepcopy(model), model.fused(batch)
     model.lens.blocks[0].attn.W_O.data[1] = 0
     assert not torch.allclose(model.fused(batch), before)
-    torch.testing.assert_close(model.fused(batch), read(model, batch))
-    torch.testing.assert_close(read(twin, batch), before)
+    torch.testing.assert_close(model.fused(batch), hooks.predict(model, batch))
+    torch.testing.assert_close(hooks.predict(twin, batch), before)
 
 
 def test_half_precision_keeps_the_residual_stream_and_output_in_float32(regression):
@@ -134,6 +133,9 @@ def test_bad_batches(regression):
 
 def test_prompts_of_another_task_are_refused(regression):
     model, _ = regression
-    assert read(model, Regression(dim=2, n_max=3, prior="normal").sample(2)).shape == (2, 2)
+    assert hooks.predict(model, Regression(dim=2, n_max=3, prior="normal").sample(2)).shape == (
+        2,
+        2,
+    )
     with pytest.raises(InputError, match="other tokens or outputs"):
-        read(model, Regression(dim=2, n_max=6, index_token="scalar").sample(2))
+        hooks.predict(model, Regression(dim=2, n_max=6, index_token="scalar").sample(2))

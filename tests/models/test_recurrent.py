@@ -3,7 +3,6 @@ import torch
 
 from cfinterp import InputError, hooks, probes
 from cfinterp.devices import seeded
-from cfinterp.models.running import read
 from cfinterp.tasks import Regression
 
 TASK = Regression(dim=2, n_max=7, groups=2, curriculum=False)
@@ -19,7 +18,7 @@ def test_a_branched_query_equals_the_ordinary_prompt(random_model, kind):
         alone = TASK.prompt(
             x=values[:, : 2 * n : 2], y=values[:, 1 : 2 * n : 2], z=z, x_cf=values[:, at]
         )
-        assert torch.allclose(read(model, alone)[0], output, atol=1e-4)
+        assert torch.allclose(hooks.predict(model, alone)[0], output, atol=1e-4)
     assert not torch.allclose(outputs[0], outputs[-1], atol=1e-3)
 
 

@@ -1,4 +1,5 @@
 import itertools
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +13,13 @@ from sklearn.preprocessing import StandardScaler
 
 from cfinterp import InputError, hooks, probes
 from cfinterp.devices import seeded
-from cfinterp.models import running
-from cfinterp.probes import features as feature_module
-from cfinterp.probes.description_length import transmission
-from cfinterp.probes.labels import labelling, type_control
-from cfinterp.probes.metrics import hypervolume
-from cfinterp.probes.splits import make_split
+from cfinterp.models import adapter
+from cfinterp.probes.evaluation.description_length import transmission
+from cfinterp.probes.evaluation.metrics import hypervolume
+from cfinterp.probes.inputs import features as feature_module
+from cfinterp.probes.inputs.controls import with_control
+from cfinterp.probes.inputs.labels import read_target
+from cfinterp.probes.inputs.splits import make_split
 
 ROWS = 600
 PART = np.array(["train"] * 360 + ["validation"] * 120 + ["test"] * 120)
@@ -175,9 +177,9 @@ def test_near_copies_cannot_leak_a_random_label():
 
 def test_a_control_task_gives_each_type_one_label_from_the_true_distribution():
     types, everything = torch.arange(4000).repeat(2), torch.ones(8000, dtype=torch.bool)
-    control = type_control(
-        labelling("t", torch.arange(8000) % 10 == 0, everything), types, everything, 0
-    ).values
+    target = read_target("t", torch.arange(8000) % 10 == 0, everything)
+    split = make_split((0.6, 0.2, 0.2), None, everything, 0)
+    control = with_control(target, "auto", types, split, 0).values[1]
     assert torch.equal(control[:4000], control[4000:])
     assert control.float().mean().item() == pytest.approx(0.1, abs=0.02)
     words = np.arange(ROWS) % 20
@@ -230,7 +232,7 @@ def test_hypervolume(data):
 
 def test_activations_by_head_and_a_stream_give_the_same_table(regression, monkeypatch):
     model, task = regression
-    monkeypatch.setitem(running.CHUNK_BYTES, "cpu", 500_000)
+    monkeypatch.setitem(adapter.CHUNK_BYTES, "cpu", 500_000)
     batch = task.sample(300)
     targets = {"theta": batch.latents["theta"], "value": batch.inputs}
     acts = hooks.collect(model, batch, ["resid_pre", "z"])
@@ -352,6 +354,20 @@ def test_bad_input(data):
 def test_a_bank_of_format_1_opens():
     bank = probes.load(Path(__file__).parents[1] / "fixtures" / "probes-1.safetensors")
     assert bank.get("sum").predict(torch.tensor([0.25, 0.5])) == pytest.approx([0.75], abs=1e-3)
+
+
+def test_every_kind_of_probe_in_a_bank_of_format_1_opens_whole():
+    """Commit 6a207b5 wrote the bank, and what it read back from it."""
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    bank = probes.load(fixtures / "probes-1-kinds.safetensors")
+    expected = json.loads((fixtures / "probes-1-kinds-expected.json").read_text())
+    assert bank.table.to_csv(index=False, lineterminator="\n") == expected["table"]
+    for probe, known in zip(bank.probes, expected["probes"], strict=True):
+        assert (repr(probe), probe.classes and list(probe.classes)) == (
+            known["name"],
+            known["classes"],
+        )
+        assert probe.outputs([2.5, 4.0]).tolist() == pytest.approx(known["outputs"], abs=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(4))

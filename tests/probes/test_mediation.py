@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
 
-from cfinterp import InputError, probes
-from cfinterp.probes.mediation import paper_probes
+import cfinterp
+from cfinterp import InputError, hooks, probes
+from cfinterp.probes import paper_probes
 
 ROWS = 6000
 BOUND = np.arange(ROWS) % 2 == 0
@@ -90,3 +91,18 @@ def test_bad_input(world):
     ):
         with pytest.raises(InputError, match=message):
             probes.mediate(x, *arguments)
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(None, "positive"), (0, "none")])
+def test_the_bundled_grid_world_model_mediates_its_heading_only_once_trained(step, verdict):
+    run = cfinterp.load("gridworld", step=step)
+    programs, steps = run.task.probe_programs(200), np.tile(np.arange(1, 16), (200, 1))
+    table = probes.mediate(
+        hooks.collect(run.model, programs, "resid_post", "actions", layers=[3]),
+        {"heading": programs.latents["heading"]},
+        {"cycle": run.task.relabel(programs, "cycle")},
+        (steps >= 6) & (steps <= 10),
+        probes=LOGISTIC,
+    )
+    assert table["verdict"].tolist() == [verdict] * 4
+    assert (table["mediated"] > 0.3).all() == (verdict == "positive")

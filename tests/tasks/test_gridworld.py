@@ -5,9 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cfinterp import InputError
+from cfinterp import InputError, hooks
 from cfinterp.devices import seeded
-from cfinterp.models.running import read
 from cfinterp.tasks import Batch, GridWorld
 from cfinterp.tasks.gridworld.world import ACTIONS, BASELINES, SYMBOLS
 
@@ -120,7 +119,7 @@ def test_a_packed_program_equals_the_ordinary_prompt(random_model, options):
         segment_ids=packed.segment_ids[:, :19],
         read_at=torch.arange(14, 19).expand(2, -1),
     )
-    assert torch.allclose(model.fused(packed)[:, -1], read(model, alone), atol=1e-4)
+    assert torch.allclose(model.fused(packed)[:, -1], hooks.predict(model, alone), atol=1e-4)
     _, (row, column), heading, _ = list(
         interpret(tokens[0, :9].tolist(), (tokens[0, 9:] - len(SYMBOLS)).tolist(), ACTIONS, 3)
     )[-1]

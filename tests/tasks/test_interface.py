@@ -4,7 +4,7 @@ import torch
 from cfinterp import InputError, tasks
 from cfinterp.tasks import registry
 
-NAMES = ["regression", "repeat", "gridworld", "sde"]
+NAMES = ["regression", "repeat", "gridworld", "sde", "confounder"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -90,3 +90,15 @@ def test_pairs_differ_in_one_variable(name, variable, changed, kept):
         assert torch.allclose(
             answer, source.latents["beta"] * source.latents["x_cf"] + source.latents["u_z"]
         )
+
+
+@pytest.mark.parametrize("name", ["regression", "confounder"])
+def test_vary_recomputes_a_prompt_and_refuses_an_impossible_one(name):
+    task = tasks.make(name)
+    batch = task.sample(6, n=4)
+    index, value = task.settings(batch)
+    same = task.vary(batch, **{key: batch.latents[key] for key in (index, value)})
+    assert torch.equal(same.inputs, batch.inputs) and torch.equal(same.targets, batch.targets)
+    for change in ({index: [4] * 6}, {index: [0.5] * 6}, {"n": [5] * 6}, {value: [1.0]}, {"y": 0}):
+        with pytest.raises(InputError, match=r"range|whole|from 1 to 4|shape|Unknown latent"):
+            task.vary(batch, **change)

@@ -2,9 +2,8 @@ import pytest
 import torch
 import torchsde
 
-from cfinterp import InputError, tasks
+from cfinterp import InputError, hooks, tasks
 from cfinterp.devices import seeded
-from cfinterp.models.running import read
 from cfinterp.tasks import LotkaVolterra
 from cfinterp.tasks.batch import take
 from cfinterp.tasks.sde import task as sde_module
@@ -114,10 +113,12 @@ def test_a_rollout_sees_only_the_start_and_its_own_predictions(random_model):
     task = LotkaVolterra(dim=2, n_min=4, n_max=6)
     model, batch = random_model(task), task.sample(3, n=5)
     mine = task.prompt(factual=batch.latents["factual"], start=batch.latents["start"])
-    rollout = task.predict(lambda b: read(model, b), mine)
+    rollout = task.predict(lambda b: hooks.predict(model, b), mine)
     assert rollout.shape == (3, 4, 2, 2)
-    assert torch.allclose(rollout, task.predict(lambda b: read(model, b), batch), atol=1e-5)
+    assert torch.allclose(
+        rollout, task.predict(lambda b: hooks.predict(model, b), batch), atol=1e-5
+    )
     fed_back = batch.replace(inputs=torch.cat([batch.inputs[:, :13], rollout.flatten(1, 2)], 1))
-    assert torch.allclose(read(model, fed_back), rollout, atol=1e-4)
+    assert torch.allclose(hooks.predict(model, fed_back), rollout, atol=1e-4)
     with pytest.raises(InputError, match="choose n from 4 to 6"):
         task.prompt(factual=torch.ones(1, 9, 2, 2), start=torch.ones(1, 2, 2))

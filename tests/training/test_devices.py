@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves
 import cfinterp
 from cfinterp import hooks, probes
 from cfinterp.devices import seeded
-from cfinterp.hooks.edits import Edit
-from cfinterp.probes.base import Problem, row_losses
+from cfinterp.hooks import Site
+from cfinterp.probes.fitters.base import Problem, row_losses
 from cfinterp.training import PRESETS, trainer
 from cfinterp.training.compiling import compiled, rounded_up
-from cfinterp.training.distributed import Team
+from cfinterp.training.distributed import ProcessGroup
 
 NAMES = [name for name in PRESETS if name != "gridworld-cycle"]
 SMALL = {"n_layers": 2, "d_model": 16, "n_heads": 2, "batch_size": 4, "precision": "float32"}
@@ -53,7 +53,7 @@ def test_a_training_step_stays_on_the_device(name, options, monkeypatch):
     monkeypatch.setattr(trainer, "seeded", lambda *_, device: MetaGenerator())
     options = options | ({"max_step": 0.05} if "sde" in name else {})
     stepper = trainer.Trainer(
-        PRESETS[name].override(**SMALL, **options, fused_optimizer=False), Team(META)
+        PRESETS[name].override(**SMALL, **options, fused_optimizer=False), ProcessGroup(META)
     )
     with StaysOnDevice():
         assert stepper.step().is_meta
@@ -62,7 +62,7 @@ def test_a_training_step_stays_on_the_device(name, options, monkeypatch):
 @pytest.mark.parametrize("probe", [probes.MLP((8, 8), 0.1, True), probes.Nuclear(0.1, 0.1)])
 def test_hook_and_probe_kernels_stay_on_the_device(probe):
     x, y = torch.ones(2, 32, 6, device=META), torch.ones(2, 32, dtype=torch.long, device=META)
-    team = probe.team([probe], Problem(x, y, x, y, 3, [0, 0], y[:, 0].bool(), 0))
+    team = probe.ensemble([probe], Problem(x, y, x, y, 3, [0, 0], y[:, 0].bool(), 0))
     for name, weight in team.params.items():
         weight.requires_grad_(not name.startswith("_"))
     with StaysOnDevice():
@@ -70,7 +70,7 @@ def test_hook_and_probe_kernels_stay_on_the_device(probe):
         with torch.no_grad():
             team.regularise()
         z = x.view(2, 32, 2, 3)
-        assert Edit("z", 0, z, [1], y[:, :2]).apply(z).is_meta
+        assert Site("z", 0, head=1).written(z, y[:, :2], z[:, :2, 0]).is_meta
 
 
 @pytest.mark.parametrize("name", ["regression", "repeat", "gridworld", "sde"])

@@ -1,8 +1,14 @@
+import contextlib
+import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+import types
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import psutil
 import pytest
@@ -11,9 +17,10 @@ import torch
 import cfinterp
 from cfinterp import InputError, tasks
 from cfinterp.cli import main
-from cfinterp.training import PRESETS
+from cfinterp.training import PRESETS, plan_sweep
 from cfinterp.training.sweeps import run_name
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 TINY = PRESETS["repeat"].override(steps=6, log_every=2, checkpoints=1, d_model=8, batch_size=2)
 PLUGIN = '''
 import os, signal
@@ -79,7 +86,81 @@ def test_a_killed_process_costs_one_run_which_then_goes_on(fragile, tmp_path):
     assert torch.equal(*map(weights, second["path"]))
 
 
+NOTEBOOK = """
+from __future__ import annotations
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+from cfinterp import causal, tasks
+
+tasks.register_mechanism("doubled", lambda bx, u: 2 * bx + u, lambda bx, y: y - 2 * bx)
+world = causal.Graph(
+    b=causal.Normal(shared=True), x=causal.Normal(), u=causal.Normal(), y=lambda b, x, u: b * x + u
+)
+graph = tasks.from_graph("in_a_cell", world, observed=["x", "y"], intervene="x", outcome="y")
+
+@tasks.register
+@dataclass(frozen=True)
+class Signed(tasks.Regression):
+    name = "signed"
+    sign: Literal["pid"] = "pid"
+
+    def loss(self, predictions, batch, progress):
+        Path(FOLDER, f"{os.getpid()}.{self.sign}").touch()
+        return super().loss(predictions, batch, progress)
+"""
+
+
+def test_a_task_from_a_notebook_trains_in_other_processes(tmp_path, monkeypatch):
+    cell = types.ModuleType("__main__")
+    cell.FOLDER = str(tmp_path)
+    monkeypatch.setitem(sys.modules, "__main__", cell)
+    exec(NOTEBOOK, vars(cell))
+    config = TINY.override(task=cell.Signed(n_max=3, mechanism="doubled"))
+    configs = [config, TINY.override(task=cell.graph)]
+    table = cfinterp.sweep(configs, tmp_path / "sweep", seeds=[0, 1], workers=2)
+    assert table["status"].tolist() == ["finished"] * 4, table["message"].tolist()
+    assert (
+        cfinterp.load(table["path"][3]).provenance["task_fingerprint"] == cell.graph.fingerprint()
+    )
+    assert len({int(file.stem) for file in tmp_path.glob("*.pid")} - {os.getpid()}) == 2
+    alone = cfinterp.train(config, tmp_path / "alone")
+    assert torch.allclose(weights(alone.path), weights(table["path"][0]), atol=1e-3)
+
+
+def test_a_sweep_of_version_0_1_is_reused_unchanged(tmp_path):
+    folder = shutil.copytree(FIXTURES / "sweep-1", tmp_path / "sweep")
+    stored = pd.read_csv(folder / "sweep.csv")
+    before = {path: path.read_bytes() for path in folder.glob("*/**/*") if path.is_file()}
+    small = {"steps": 1, "checkpoints": 1, "n_layers": 1, "n_heads": 1, "d_model": 2}
+    config = PRESETS["repeat"].override(**small, vocab=5, length=5, n_min=2, n_max=2)
+    table = cfinterp.sweep(config, folder, seeds=[0, 1])
+    assert before == {path: path.read_bytes() for path in folder.glob("*/**/*") if path.is_file()}
+    shared = stored.columns.drop(["path", "message"])
+    pd.testing.assert_frame_equal(table[shared], stored[shared], check_dtype=False)
+    assert plan_sweep(config, folder, seeds=[1, 2])["finished"].tolist() == [True, False]
+    for path in table["path"]:
+        assert cfinterp.load(path, step=0).checkpoints == [0, 1]
+        assert cfinterp.train(path, path, resume=True, steps=2).log["step"].tolist() == [0, 1, 2]
+
+
+def test_runs_too_large_for_memory_are_refused_before_any_starts(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match=r"model.n_layers = 100,000,000"):
+        cfinterp.sweep(TINY, tmp_path, grid={"n_layers": np.array([1, 10**8])})
+    with pytest.raises(InputError, match="1 to 10,000 runs"):
+        cfinterp.sweep(TINY, tmp_path, seeds=range(10**12))
+    monkeypatch.setattr("cfinterp.training.sweeps.total_memory", lambda _: 250_000)
+    with pytest.raises(InputError, match=r"2 runs at once.*Lower workers"):
+        cfinterp.sweep(TINY, tmp_path, seeds=[0, 1], workers=2)
+    assert not list(tmp_path.iterdir())
+
+
 def test_workers_end_with_their_parent(tmp_path):
+    def at_work(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
     arguments = ["sweep", "repeat", "--out", str(tmp_path), "--seeds", "0", "1", "--workers", "2"]
     parent = psutil.Popen(
         [sys.executable, "-m", "cfinterp", *arguments, "--grid", "steps=999999"],
@@ -87,11 +168,13 @@ def test_workers_end_with_their_parent(tmp_path):
     )
     while len(list(tmp_path.glob("*/state.safetensors"))) < 2 and parent.poll() is None:
         time.sleep(0.05)
-    children = parent.children()
+    children = parent.children()  # the workers, and the trackers of their semaphores
     parent.send_signal(signal.SIGKILL)
     parent.wait()
-    _, alive = psutil.wait_procs(children, timeout=10)
-    assert len(children) == 2 and all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    alive = children
+    for _ in range(120):
+        alive = [child for child in psutil.wait_procs(alive, timeout=1)[1] if at_work(child)]
+    assert len(children) >= 2 and not alive
 
 
 def test_ray_retries_a_killed_worker_and_returns_the_files(fragile, tmp_path, monkeypatch):

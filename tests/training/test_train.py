@@ -16,7 +16,6 @@ from cfinterp.cli import main
 from cfinterp.commands import command
 from cfinterp.devices import seeded
 from cfinterp.training import PRESETS
-from cfinterp.training.distributed import Team
 from cfinterp.training.folder import RunFolder
 from cfinterp.training.muon import Muon
 from cfinterp.training.trainer import Trainer
@@ -56,6 +55,20 @@ def test_a_seed_decides_the_weights(run, tmp_path):
     assert not same_weights(run, train(tmp_path / "other", seed=1))
 
 
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_the_callers_mode_does_not_change_training(tmp_path, mode):
+    plain = train(tmp_path / "plain", precision="float32")
+    with mode():
+        inside = train(tmp_path / "inside", precision="float32")
+        by_hand = Trainer(plain.config, "cpu")
+        for _ in range(plain.step):
+            by_hand.step()
+    assert same_weights(plain, inside) and same_weights(plain, by_hand)
+    assert plain.log["error"].equals(inside.log["error"])
+
+
 def test_checkpoints_and_log(run):
     assert run.checkpoints == [0, 1, 3, 12] and not run.model.training
     assert run.log["step"].tolist() == [0, 1, 3, 4, 8, 12]
@@ -84,9 +97,13 @@ def test_resuming_ends_with_the_weights_of_an_unbroken_run(unbroken, tmp_path, s
     )
     while len(RunFolder(tmp_path).checkpoints) < 8 and process.poll() is None:
         time.sleep(0.01)
-    with pytest.raises(InputError, match="Another process is training"):
-        cfinterp.train(tmp_path, tmp_path, resume=True)
-    process.send_signal(stop)
+    process.send_signal(signal.SIGSTOP)  # or it could finish while this process is kept waiting
+    try:
+        with pytest.raises(InputError, match="Another process is training"):
+            cfinterp.train(tmp_path, tmp_path, resume=True)
+    finally:
+        process.send_signal(stop)
+        process.send_signal(signal.SIGCONT)
     message = process.communicate()[1]
     assert "Traceback" not in message and ("--resume" in message) == (stop == signal.SIGINT)
     with pytest.warns(UserWarning, match="unfinished"):
@@ -114,7 +131,7 @@ def test_nothing_is_overwritten_unasked(run, tmp_path):
     before = contents(tmp_path)
     for out, options, message in (
         ("run", {}, "--resume.*--overwrite"),
-        ("run", {"resume": True, "steps": 13}, "steps is 12, not 13"),
+        ("run", {"resume": True, "steps": 11}, "steps is 12, not 11"),
         ("run", {"overwrite": True, "device": "tpu"}, "device 'tpu'.*cpu"),
         (".", {"overwrite": True}, "not a cfinterp run"),
     ):
@@ -151,13 +168,16 @@ def test_format_1_opens_and_resumes(tmp_path):
     assert stored.predict(prompt).item() == pytest.approx(expected["at_step_2"], abs=1e-4)
     resumed = cfinterp.train(folder, folder, resume=True, progress=False, device="cpu")
     assert resumed.predict(prompt).item() == pytest.approx(expected["at_the_end"], abs=1e-2)
+    longer = cfinterp.train(folder, folder, resume=True, steps=6)
+    assert longer.log["step"].tolist() == [0, 1, 2, 4, 5, 6]
+    assert same_weights(cfinterp.load(folder, step=4), resumed)
 
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_survives_json_and_takes_a_step(name):
     assert Config.from_dict(json.loads(json.dumps(PRESETS[name].to_dict()))) == PRESETS[name]
     small = PRESETS[name].override(batch_size=2, n_layers=1, d_model=16, n_heads=2)
-    assert Trainer(small, Team(torch.device("cpu"))).step().isfinite()
+    assert Trainer(small, "cpu").step().isfinite()
 
 
 def test_mlp_only_attention_stays_zero(tmp_path):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from cfinterp.causal import Graph
 from cfinterp.devices import seeded
 from cfinterp.errors import require, require_choice
 from cfinterp.options import at_least
@@ -16,6 +17,7 @@ from cfinterp.tasks import draws
 from cfinterp.tasks.base import Pairs, Predictor, Spec, Task
 from cfinterp.tasks.batch import Batch, Relation, take
 from cfinterp.tasks.gridworld import world
+from cfinterp.tasks.gridworld.algorithms import simulation
 from cfinterp.tasks.gridworld.world import ACTIONS, BASELINES, STOP, SYMBOLS, State
 from cfinterp.tasks.registry import register
 
@@ -28,10 +30,15 @@ LABELS = ("heading", "cell", "displacement", "facing_rock")
 @register
 @dataclass(frozen=True)
 class GridWorld(Task):
-    """A start state and a program cause every later state. Only the first and last are shown."""
+    """A robot runs a short program on a grid of rocks and markers.
+
+    The start and the program cause every later state, and a prompt shows none but the first and the
+    last. The fields are the options.
+    """
 
     name = "gridworld"
     variables = ("program", "start")
+    holdable = ("start", "program")
 
     order: Literal["forward", "synthesis"] = "forward"
     """forward: start and program, then the final pose. synthesis: start and end, then the program."""
@@ -90,14 +97,30 @@ class GridWorld(Task):
         return self._random(generator, lengths, n or self.n_max, show_end=True)
 
     def probe_programs(self, size: int, seed: int = 0) -> Batch:
-        """Programs of `n_probe` actions. Each end is shown as its start, so it reveals nothing."""
+        """Draw programs to probe on. Each shows its start in place of its end, which reveals nothing.
+
+        Args:
+            size: The number of programs.
+            seed: Seeds them.
+
+        Returns:
+            Prompts of `n_probe` actions each.
+        """
         self.check_request(size, None)
         lengths = torch.full((size,), self.n_probe, device=self.device)
         generator = seeded("probe programs", seed, device=self.device)
         return self._random(generator, lengths, self.n_probe, show_end=False)
 
     def written(self, batch: Batch, prompt: int = 0) -> tuple[list[list[str]], list[str]]:
-        """One prompt as text: its first pair's cells before and after each action, and the actions."""
+        """Write one prompt as text, for `plots.program_view`.
+
+        Args:
+            batch: Prompts of this task.
+            prompt: Which of them.
+
+        Returns:
+            The cells of its first grid at the start and after each action, and the actions' names.
+        """
         n = int(batch.latents["n"][prompt])
         grids, program = (
             batch.latents["grids"][prompt, 0, : n + 1],
@@ -108,7 +131,15 @@ class GridWorld(Task):
         ]
 
     def relabel(self, batch: Batch, dynamics: str | tuple[str, ...]) -> dict[str, Tensor]:
-        """`LABELS` and `grids` of the same text, had the actions had other effects."""
+        """Compute the states that the same prompts would have, had the actions had other effects.
+
+        Args:
+            batch: Prompts of this task.
+            dynamics: The name of a baseline, such as "cycle", or the effect of each action.
+
+        Returns:
+            The latents `heading`, `cell`, `displacement`, `facing_rock`, `grids` and `markers`.
+        """
         if isinstance(dynamics, str):
             require_choice("baseline", dynamics, BASELINES)
             dynamics = BASELINES[dynamics]
@@ -126,6 +157,34 @@ class GridWorld(Task):
         start, program = (base, other) if variable == "program" else (other, base)
         state = world.read(start.latents["grids"][:, :, 0])
         return Pairs.of(variable, base, self._ask(state, program.latents["program"], show_end=True))
+
+    @property
+    def algorithms(self) -> dict[str, Graph]:
+        """`simulate`, in the forward order. In the other, many programs are right, so none fits."""
+        return {"simulate": simulation(self.dynamics, self.side)} if self.order == "forward" else {}
+
+    @property
+    def sources(self) -> dict[str, tuple[str, ...]]:
+        return {"same_start": ("start",), "independent": ()}
+
+    def draw_base(self, size: int, generator: torch.Generator, n: int) -> Batch:
+        """Each prompt is about the state after one action, which is not its last."""
+        require(n > 1, "A program of one action has no state on the way to its end; raise n.")
+        step = draws.integers(generator, size, low=0, high=n - 2)
+        return self._at_step(self.generate(size, generator, n), step)
+
+    def draw_source(
+        self, base: Batch, generator: torch.Generator, n: int, hold: tuple[str, ...]
+    ) -> Batch:
+        other = self.generate(len(base), generator, n)
+        start, program = (base if name in hold else other for name in self.holdable)
+        state = world.read(start.latents["grids"][:, :, 0])
+        source = self._ask(state, program.latents["program"], show_end=True)
+        return self._at_step(source, base.latents["step"])
+
+    @property
+    def training_length(self) -> int:
+        return self._prefix + (self.programs if self.order == "forward" else 1) * self.n_max
 
     def training_batch(self, size: int, generator: torch.Generator, progress: float) -> Batch:
         """In the forward order, several programs after one grid, read at every allowed length."""
@@ -155,7 +214,15 @@ class GridWorld(Task):
         )
 
     def write_programs(self, predictor: Predictor, batch: Batch) -> Int[Tensor, "batch steps"]:
-        """The model's programs for the batch's pairs, decoded greedily and padded with 5."""
+        """Decode a program greedily for each prompt of the synthesis order.
+
+        Args:
+            predictor: Maps a batch to the outputs at its `read_at`.
+            batch: Prompts whose starts and ends are used.
+
+        Returns:
+            The actions, [batch, n_max], padded with 5.
+        """
         require(self.order == "synthesis", "Only a model of the synthesis order writes programs.")
         tokens = batch.inputs[:, : self._prefix]
         stopped = torch.zeros_like(tokens[:, 0], dtype=torch.bool)
@@ -170,7 +237,15 @@ class GridWorld(Task):
         return tokens[:, self._prefix :] - FIRST_ACTION
 
     def solves(self, batch: Batch, program: Int[Tensor, "batch steps"]) -> Bool[Tensor, " batch"]:
-        """Whether running each program turns every start into its end, as written."""
+        """Check programs by running them.
+
+        Args:
+            batch: Prompts of this task.
+            program: A program for each, [batch, steps], padded with 5.
+
+        Returns:
+            Whether each program turns every start of its prompt into the end that is shown.
+        """
         grids = batch.latents["grids"]
         states = self._run(world.read(grids[:, :, 0]), program, self.dynamics)
         return (world.write(states)[:, :, -1] == grids[:, :, -1]).flatten(1).all(1)
@@ -220,6 +295,13 @@ class GridWorld(Task):
     def _prefix(self) -> int:
         """The tokens before the first action."""
         return self._grids * self.side**2 + (self.order == "synthesis")
+
+    def _at_step(self, batch: Batch, step: Int[Tensor, " batch"]) -> Batch:
+        return batch.replace(
+            latents=batch.latents | {"step": step},
+            positions={"step": self._prefix + step, "query": batch.positions["query"]},
+            relations=(),
+        )
 
     def _segments(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos 3"]:
         """A vector each for a cell's row, its column and its grid; one more for other tokens."""

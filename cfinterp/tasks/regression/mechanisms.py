@@ -68,10 +68,17 @@ def register_mechanism(
     scale: float = 1.0,
     additive: bool = False,
 ) -> str:
-    """Add a mechanism and return `name`, to pass as `Regression(mechanism=...)`.
+    """Add a mechanism y = T(f, u) for `Regression`, where f = βx and u is the noise.
 
-    `forward(f, u)` gives y and `inverse(f, y)` gives u. `scale` is the typical size of y. Set
-    `additive` if y depends on f + u alone: only then are exact reference predictors known.
+    Args:
+        name: What to call it.
+        forward: `forward(f, u)` gives y, elementwise.
+        inverse: `inverse(f, y)` gives u.
+        scale: The typical size of y.
+        additive: Whether y depends on f + u alone. Only then are the references known.
+
+    Returns:
+        `name`, to pass as `Regression(mechanism=...)`.
     """
     require(name not in _BUILT_IN, f"The mechanism {name!r} is built in; choose another name.")
     require(scale > 0, f"scale must be positive, not {scale}.")

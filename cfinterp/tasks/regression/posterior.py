@@ -6,7 +6,7 @@ integrated by Gaussian quadrature in float64. Memory: about 5 kB a prompt and ch
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from cfinterp.tasks.batch import Batch, take
@@ -44,6 +44,22 @@ def exact_predictors(
         parts.append(torch.stack([take(answers, chunk.latents["z"]), blind]).float())
     bayes, blind = torch.cat(parts, 1).to(batch.inputs.device)
     return {"bayes": bayes, "index_blind": blind}
+
+
+def posterior_slope(
+    x: Float[Tensor, "batch n channel"],
+    y: Float[Tensor, "batch n channel"],
+    n: Int[Tensor, " batch"],
+    *,
+    normal_prior: bool,
+    shared_theta: bool,
+) -> Float[Tensor, "batch channel"]:
+    """The posterior mean of β, given each prompt's first `n` examples of y = βx + u."""
+    device = "cpu" if x.device.type == "mps" else x.device
+    seen = (torch.arange(x.shape[1], device=n.device) < n[:, None])[..., None].to(device)
+    parts = (x.to(device).double().split(4096), y.to(device).double().split(4096), seen.split(4096))
+    nodes = (_beta_nodes(*part, normal_prior, shared_theta) for part in zip(*parts, strict=True))
+    return torch.cat([(beta * weight).sum(-1) for beta, weight in nodes]).to(x.dtype).to(x.device)
 
 
 def _beta_nodes(

@@ -7,18 +7,20 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from cfinterp.causal import Graph
 from cfinterp.devices import seeded
 from cfinterp.errors import require, require_choice
 from cfinterp.options import at_least
-from cfinterp.stats import UNDEFINED, Estimate, estimate, mean_interval, ratio_interval
-from cfinterp.tasks import draws
+from cfinterp.stats import UNDEFINED, Estimate, caveat, estimate, mean_interval, ratio_interval
+from cfinterp.tasks import draws, recipe
 from cfinterp.tasks.base import Pairs, Predictor, Spec, Task
 from cfinterp.tasks.batch import Batch, take
 from cfinterp.tasks.registry import register
 from cfinterp.tasks.regression import layout
+from cfinterp.tasks.regression.algorithms import rival_algorithms
 from cfinterp.tasks.regression.mechanisms import MECHANISMS
 from cfinterp.tasks.regression.posterior import THETA_LIMIT, THETA_VARIANCE, exact_predictors
 from cfinterp.tasks.scoring import sequence_errors
@@ -38,10 +40,22 @@ class World(NamedTuple):
 @register
 @dataclass(frozen=True)
 class Regression(Task):
-    """θ ~ prior; β, x_j, u_j ~ N(θ, 1); y_j = T(βx_j, u_j); the target is T(βx_cf, u_z)."""
+    """Counterfactual regression: what would y_z have been, had x_z been x_cf?
+
+    Each prompt draws θ from the prior, then β, x_j and u_j from N(θ, 1), and sets
+    y_j = T(βx_j, u_j). It shows the pairs (x_j, y_j), an index z and x_cf. The target is
+    T(βx_cf, u_z). The fields are the options.
+
+    Example:
+        >>> from cfinterp import tasks
+        >>> task = tasks.Regression(dim=2, mechanism="tanh")
+        >>> list(task.references(task.sample(4)))
+        ['bayes', 'index_blind']
+    """
 
     name = "regression"
     variables = ("index", "u_z", "beta", "x_cf")
+    holdable = ("theta", "beta", "x", "u", "z", "x_cf")
 
     dim: int = 1
     """E, the number of independent channels."""
@@ -84,10 +98,7 @@ class Regression(Task):
         at_least(self, 0, "paired_weight", "long_bias")
         hint = "For your own, call tasks.register_mechanism first or pass --plugin FILE."
         require_choice("mechanism", self.mechanism, MECHANISMS, hint)
-        require(
-            self.group_size > 1 or self.paired_weight == 0,
-            "The paired loss needs group_size of 2 or more; raise it or set paired_weight to 0.",
-        )
+        recipe.check_groups(self.group_size, self.paired_weight)
 
     @property
     def spec(self) -> Spec:
@@ -129,26 +140,29 @@ class Regression(Task):
         return self._ask(world, counts, z, self._x_cf(generator, size, self.dim))
 
     def prompt(self, *, x: Any, y: Any, z: Any, x_cf: Any) -> Batch:
-        """Your own prompts: x and y [batch, n, E]; z [batch], from 0; x_cf [batch, E]."""
+        """Make prompts from your own data. E is the task's `dim`.
+
+        Args:
+            x: The examples' inputs, [batch, n, E].
+            y: Their outcomes, [batch, n, E].
+            z: The example that each query is about, [batch], counted from 0.
+            x_cf: Its new input, [batch, E].
+
+        Returns:
+            The prompts, for `run.predict`. They have no targets.
+        """
         x = draws.user_array("x", x, {"batch": None, "n": None, "E": self.dim}, self.device)
         size, n, _ = x.shape
         self.check_request(size, n)
         y = draws.user_array("y", y, {"batch": size, "n": n, "E": self.dim}, self.device)
         x_cf = draws.user_array("x_cf", x_cf, {"batch": size, "E": self.dim}, self.device)
-        z = draws.user_array("z", z, {"batch": size}, self.device)
-        wrong = z[(z < 0) | (z >= n) | (z != z.round())].tolist() or [None]
-        require(
-            wrong[0] is None,
-            f"z = {wrong[0] or 0:g} is out of range: with {n} examples, z is a whole number "
-            f"from 0 to {n - 1}.",
-        )
-        z = z.long()
+        z = draws.user_index(z, size, n, self.device)
         return layout.ordinary(x, y, torch.full_like(z, n), z, x_cf, self._learned_index)
 
     def prefix_batch(self, size: int, seed: int = 0, n: int | None = None) -> Batch:
         """Prompts whose x_cf equals the x of an example other than z, where there is one."""
         batch = self.sample(size, seed, n)
-        return self._vary(batch, x_cf=take(batch.latents["x"], self._other_index(batch, seed)))
+        return self.vary(batch, x_cf=take(batch.latents["x"], self._other_index(batch, seed)))
 
     def make_pairs(self, size: int, variable: str, seed: int, n: int) -> Pairs:
         """The source has another index, or a fresh u_z, β or x_cf, drawn given the same θ."""
@@ -163,30 +177,72 @@ class Regression(Task):
             "beta": {"beta": fresh},
             "x_cf": {"x_cf": self._x_cf(generator, size, self.dim)},
         }
-        return Pairs.of(variable, base, self._vary(base, **changes[variable]))
+        return Pairs.of(variable, base, self.vary(base, **changes[variable]))
+
+    def vary(self, batch: Batch, /, **latents: Any) -> Batch:
+        """Set any of beta, x, u, n, z and x_cf."""
+        require("u" in batch.latents, "Only sampled prompts can be varied, not your own.")
+        settable, longest = ("beta", "x", "u", "n", "z", "x_cf"), batch.latents["x"].shape[1]
+        values = draws.with_changes(batch.latents, latents, settable, longest)
+        world = World(*(values[name] for name in World._fields))
+        varied = self._ask(world, values["n"], values["z"], values["x_cf"])
+        return varied.replace(encoding=batch.encoding, task=batch.task)
+
+    def settings(self, batch: Batch) -> dict[str, Tensor]:
+        x_cf = torch.linspace(-THETA_LIMIT, THETA_LIMIT, 9, device=batch.inputs.device)
+        return {
+            "z": torch.arange(int(batch.latents["n"][0]), device=x_cf.device),
+            "x_cf": x_cf[:, None].expand(-1, self.dim),
+        }
+
+    @property
+    def algorithms(self) -> dict[str, Graph]:
+        return rival_algorithms(
+            MECHANISMS[self.mechanism],
+            normal_prior=self.prior == "normal",
+            shared_theta=self.shared_theta,
+        )
+
+    @property
+    def sources(self) -> dict[str, tuple[str, ...]]:
+        return {"same_theta": ("theta",), "independent": ()}
+
+    def draw_source(
+        self, base: Batch, generator: torch.Generator, n: int, hold: tuple[str, ...]
+    ) -> Batch:
+        """Holding a variable that depends on θ holds θ too, so that the source is a likely prompt."""
+        values = self.generate(len(base), generator, n).latents
+        children = ("beta", "u", "x") if self.shared_theta else ("beta", "u")
+        if {"theta", *children} & set(hold):
+            shift = base.latents["theta"] - values["theta"]
+            for name in children:
+                values[name] = values[name] + (shift if name == "beta" else shift[:, None])
+            hold = (*hold, "theta")
+        return self.vary(base.replace(latents=values | {name: base.latents[name] for name in hold}))
 
     def probe_targets(self, batch: Batch) -> dict[str, dict[str, Tensor]]:
         """β and u_z are mostly θ, so only u_z - θ shows abduction."""
         names = ("u_z_minus_theta", "beta_minus_theta", "theta", "beta", "u_z")
         return {at: {name: batch.latents[name] for name in names} for at in batch.positions}
 
+    @property
+    def training_length(self) -> int:
+        return 2 * (self.n_max + self.groups * self.group_size)
+
     def training_batch(self, size: int, generator: torch.Generator, progress: float) -> Batch:
-        longest = self.n_max
-        if self.curriculum and longest > 6:
-            longest = 6 + round((longest - 6) * min(max((progress - 0.2) / 0.35, 0), 1))
+        longest = recipe.longest_context(self.n_max, progress) if self.curriculum else self.n_max
         world = self._world(size, longest, generator, pooled=True)
-        if self.first_noise > 1 and progress < 0.3:
-            louder = self.first_noise ** (1 - progress / 0.3)
-            world = world._replace(u=world.theta[:, None].lerp(world.u, louder))
-        share = draws.uniform(generator, size, self.groups) ** (1 / (1 + self.long_bias))
-        n = (1 + (share * longest).long()).clamp_max(longest).repeat_interleave(self.group_size, 1)
+        if (gain := recipe.noise_gain(self.first_noise, progress)) > 1:
+            world = world._replace(u=world.theta[:, None].lerp(world.u, gain))
+        n = recipe.draw_sizes(generator, size, self.groups, longest, self.long_bias)
+        n = n.repeat_interleave(self.group_size, 1)
         x_cf = self._x_cf(generator, size, self.groups, self.dim)
         x_cf = x_cf.repeat_interleave(self.group_size, 1)
         z = draws.below(generator, n)
         y = self._outcome(world, world.x, world.u)
         return layout.packed(world.x, y, n, z, x_cf, self._learned_index).replace(
             targets=self._outcome(world, x_cf, take(world.u, z)),
-            weights=1 / (6 / n + 0.5) if self.weight_by_n else None,
+            weights=recipe.size_weights(n) if self.weight_by_n else None,
         )
 
     def loss(
@@ -196,10 +252,10 @@ class Regression(Task):
         loss = super().loss(predictions, batch, progress)
         if self.paired_weight == 0 or batch.visible is None or batch.targets is None:
             return loss
-        residuals = (predictions - batch.targets).unflatten(1, (self.groups, self.group_size))
-        centred = (residuals - residuals.mean(2, keepdim=True)).square().mean(-1).flatten(1)
-        strength = self.paired_weight * (1 - 1.8 * max(progress - 0.5, 0))
-        return loss + strength * (centred * batch.read_weights).sum() / batch.read_weights.sum()
+        residuals, weights = predictions - batch.targets, batch.read_weights
+        return loss + recipe.paired_loss(
+            residuals, weights, self.group_size, self.paired_weight, progress
+        )
 
     def references(self, batch: Batch) -> dict[str, Tensor]:
         """`bayes` and `index_blind`; nothing for a mechanism with no derived predictor."""
@@ -228,11 +284,11 @@ class Regression(Task):
         if exact and n > 1:
             model, bayes, blind = errors.values()
             figures["share"] = estimate(ratio_interval(blind - model, blind - bayes))
-            other = self._vary(batch, z=self._other_index(batch, seed))
+            other = self.vary(batch, z=self._other_index(batch, seed))
             moved = predictor(other) - predicted
             ideal = self.references(other)["bayes"] - exact["bayes"]
             figures["slope"] = estimate(ratio_interval((moved * ideal).sum(1), (ideal**2).sum(1)))
-        return figures | {name: estimate(mean_interval(each)) for name, each in errors.items()}
+        return figures | {k: estimate(mean_interval(e), caveat(e)) for k, e in errors.items()}
 
     @property
     def _learned_index(self) -> bool:
@@ -255,7 +311,8 @@ class Regression(Task):
 
     def _world(self, size: int, n: int, generator: torch.Generator, pooled: bool) -> World:
         if pooled and self.pool is not None:
-            values, weights = (part.to(generator.device, non_blocking=True) for part in self._pool)
+            cuda = generator.device.type == "cuda"  # MPS may read such a copy's source too late
+            values, weights = (part.to(generator.device, non_blocking=cuda) for part in self._pool)
             picks = torch.multinomial(weights, 2 * size * self.dim, True, generator=generator)
             theta, theta_x = values[picks].view(2, size, self.dim)
         else:
@@ -293,13 +350,5 @@ class Regression(Task):
             latents=world._asdict() | batch.latents | truth,
         )
 
-    def _vary(self, batch: Batch, **changes: Shaped[Tensor, "batch ..."]) -> Batch:
-        """The prompts that the causal model gives once some of a sample's variables are changed."""
-        values = batch.latents | changes
-        world = World(*(values[name] for name in World._fields))
-        return self._ask(world, values["n"], values["z"], values["x_cf"])
-
     def _other_index(self, batch: Batch, seed: int) -> Int[Tensor, " batch"]:
-        n, z = batch.latents["n"], batch.latents["z"]
-        generator = seeded("other index", seed, device=n.device)
-        return (z + 1 + draws.below(generator, (n - 1).clamp_min(1))) % n
+        return draws.other_index(batch.latents["z"], batch.latents["n"], seed)

@@ -23,7 +23,15 @@ DRIFTS: dict[str, Drift] = {"lotka_volterra": _lotka_volterra}
 
 
 def register_drift(name: str, drift: Drift) -> str:
-    """Add `drift(x, y, alpha, beta, gamma, delta)` and return `name`, to pass as `drift=`."""
+    """Add a drift for `LotkaVolterra`.
+
+    Args:
+        name: What to call it.
+        drift: `drift(x, y, alpha, beta, gamma, delta)` gives (dx/dt, dy/dt), elementwise.
+
+    Returns:
+        `name`, to pass as `LotkaVolterra(drift=...)`.
+    """
     require(name != "lotka_volterra", f"The drift {name!r} is built in; choose another name.")
     rates = drift(*torch.ones(6, 2, 3))
     require(

@@ -9,14 +9,17 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from cfinterp.causal import Graph
 from cfinterp.devices import seeded
 from cfinterp.errors import require_choice
 from cfinterp.options import at_least
+from cfinterp.stats import Estimate, estimate, mean_interval, median_interval
 from cfinterp.tasks import draws
 from cfinterp.tasks.base import Pairs, Predictor, Spec, Task
 from cfinterp.tasks.batch import Batch, Relation, take
 from cfinterp.tasks.registry import register
-from cfinterp.tasks.scoring import sequence_errors
+from cfinterp.tasks.scoring import mean_over_reads, read_errors, sequence_errors
+from cfinterp.tasks.sde.algorithms import ALGORITHMS, at_step
 from cfinterp.tasks.sde.priors import HORIZONS, System, draw_system
 from cfinterp.tasks.sde.solver import DRIFTS, integrate, time_steps
 
@@ -42,7 +45,11 @@ class Draw(NamedTuple):
 @register
 @dataclass(frozen=True)
 class LotkaVolterra(Task):
-    """Both worlds share coefficients, event times and Brownian path; only the start differs."""
+    """Counterfactual trajectories: the same noise and dynamics, from another start.
+
+    A prompt is n factual pairs (x, y), a delimiter, and n counterfactual pairs to predict. Both
+    worlds share their coefficients, event times and Brownian path. The fields are the options.
+    """
 
     name = "sde"
     variables = ("noise", "start", "coefficients")
@@ -130,7 +137,15 @@ class LotkaVolterra(Task):
         return (roots * weights).sum() / weights.sum().clamp_min(1e-12)
 
     def prompt(self, *, factual: Any, start: Any) -> Batch:
-        """Your own trajectory, [batch, N, 2, E], and the new start, [batch, 2, E]."""
+        """Make prompts from your own trajectories. E is the task's `dim`.
+
+        Args:
+            factual: The observed states, [batch, N, 2, E].
+            start: The counterfactual start, [batch, 2, E].
+
+        Returns:
+            The prompts, which `run.predict` rolls out. They have no targets.
+        """
         shape = {"batch": None, "N": None, "species": 2, "E": self.dim}
         factual = draws.user_array("factual", factual, shape, self.device)
         size, n = factual.shape[:2]
@@ -154,9 +169,14 @@ class LotkaVolterra(Task):
         return torch.stack(rollout, 1).unflatten(1, (-1, 2))
 
     def references(self, batch: Batch, rollout: bool = False) -> dict[str, Tensor]:
-        """Add the `factual_increment` to the last counterfactual value, or `repeat_last`.
+        """Predict by adding the `factual_increment` to the last value, or by `repeat_last`.
 
-        That value is the true one, as in teacher forcing, or in a `rollout` the predictor's own.
+        Args:
+            batch: Prompts of this task.
+            rollout: Take the reference's own last prediction as the last value, not the true one.
+
+        Returns:
+            Both references' predictions, [batch, N - 1, 2, E].
         """
         factual, truth = batch.latents["factual"], batch.latents["counterfactual"]
         if rollout:
@@ -164,6 +184,26 @@ class LotkaVolterra(Task):
         else:
             last, increment = truth[:, :-1], factual.diff(dim=1)
         return {"factual_increment": last + increment, "repeat_last": last}
+
+    def evaluate(
+        self, predictor: Predictor, size: int = 1024, seed: int = 0, n: int | None = None
+    ) -> dict[str, Estimate]:
+        """Mean errors, which a few paths dominate, and figures that they do not.
+
+        Those are each error's median over paths, such as `error_median`, and the share of paths on
+        which the model has the lower error, such as `beats_repeat_last`.
+        """
+        batch = self.sample(size, seed, self.typical_n if n is None else n)
+        ours, references = predictor(batch), self.references(batch)
+        everyone = {"error": ours} | {f"{name}_error": p for name, p in references.items()}
+        figures = {k: mean_over_reads(read_errors(p, batch), batch) for k, p in everyone.items()}
+        if (scored := batch.total_weights > 0).any():
+            paths = {k: sequence_errors(p, batch).cpu()[scored.cpu()] for k, p in everyone.items()}
+            figures |= {f"{k}_median": estimate(median_interval(e)) for k, e in paths.items()}
+            for name in references:
+                wins = paths["error"] < paths[f"{name}_error"]
+                figures[f"beats_{name}"] = estimate(mean_interval(wins))
+        return figures
 
     def make_pairs(self, size: int, variable: str, seed: int, n: int) -> Pairs:
         base, other = (
@@ -178,6 +218,20 @@ class LotkaVolterra(Task):
         first, second = self._simulate(base), self._simulate(changed)
         weights = first.read_weights * second.read_weights
         return Pairs.of(variable, first.replace(weights=weights), second.replace(weights=weights))
+
+    @property
+    def algorithms(self) -> dict[str, Graph]:
+        return dict(ALGORITHMS)
+
+    def draw_base(self, size: int, generator: torch.Generator, n: int) -> Batch:
+        """Each prompt asks for one counterfactual value."""
+        step = draws.integers(generator, size, low=0, high=2 * n - 3)
+        return at_step(self.generate(size, generator, n), step)
+
+    def draw_source(
+        self, base: Batch, generator: torch.Generator, n: int, hold: tuple[str, ...]
+    ) -> Batch:
+        return at_step(self.generate(len(base), generator, n), base.latents["step"])
 
     def probe_targets(self, batch: Batch) -> dict[str, dict[str, Tensor]]:
         constants = {name: batch.latents[name] for name in ("theta", "coefficients", "sigma")}
@@ -196,7 +250,7 @@ class LotkaVolterra(Task):
         longest, horizon = n or self.n_max, HORIZONS[self.setting]
         counts = draws.integers(generator, size, low=n or self.n_min, high=longest)
         if n is None and self.lengths == "poisson":
-            counts = torch.poisson(20.0 + 0 * counts, generator).long().clamp(self.n_min, longest)
+            counts = draws.poisson(generator, 20.0, size).clamp(self.n_min, longest)
         real = torch.arange(longest, device=counts.device) < counts[:, None]
         times = draws.uniform(generator, size, longest, high=horizon).where(real, horizon)
         steps = longest + math.ceil(horizon / self.max_step)

@@ -1,0 +1,27 @@
+"""Measurements that combine a run's task, hooks and probes. The studies report them."""
+
+from cfinterp.experiments.abduction import trace_abduction
+from cfinterp.experiments.algorithms.verdict import Verdict, compare_algorithms
+from cfinterp.experiments.emergence import emergence_curves
+from cfinterp.experiments.gridworld import GridWorldProbes
+from cfinterp.experiments.latents import probe_latents
+from cfinterp.experiments.mechanisms import RunComparison, compare_runs
+from cfinterp.experiments.onsets import emergence_onsets
+from cfinterp.experiments.planting import planting_loss
+from cfinterp.experiments.trajectories import trajectory_errors
+from cfinterp.experiments.treebank import read_conllu
+
+__all__ = [
+    "GridWorldProbes",
+    "RunComparison",
+    "Verdict",
+    "compare_algorithms",
+    "compare_runs",
+    "emergence_curves",
+    "emergence_onsets",
+    "planting_loss",
+    "probe_latents",
+    "read_conllu",
+    "trace_abduction",
+    "trajectory_errors",
+]

@@ -1,0 +1,1 @@
+"""Which of a task's rival algorithms a model runs, and where."""

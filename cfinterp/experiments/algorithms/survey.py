@@ -1,0 +1,220 @@
+"""Alignment search for every variable of every algorithm, site by site and across sites."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from cfinterp import causal
+from cfinterp.errors import require, require_choice
+from cfinterp.hooks import Alignment, Alignments, Site
+from cfinterp.hooks.alignment.fitting import Recipe
+from cfinterp.hooks.alignment.objective import differs
+from cfinterp.hooks.alignment.search import Search
+from cfinterp.hooks.sweeps import progress
+from cfinterp.tasks import Batch
+from cfinterp.training import Run
+
+FOUND, ABOVE_CONTROLS = 0.5, 0.25
+WORTH_CONTROLS = 0.15
+"""Below this validation score, the two controls that take a fit each are left out."""
+PRUNING = 0.01
+"""The validation score that may be given up to name fewer sites."""
+
+
+class Variable(NamedTuple):
+    """A node of one algorithm."""
+
+    algorithm: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.algorithm}.{self.name}"
+
+
+@dataclass(frozen=True)
+class Design:
+    """What is fixed throughout one comparison."""
+
+    run: Run
+    algorithms: Mapping[str, causal.Graph]
+    n: int
+    pairs: int
+    recipe: Recipe
+    fit_controls: bool
+
+    @property
+    def variables(self) -> list[Variable]:
+        """Every algorithm's intermediate variables."""
+        return [Variable(a, v) for a, graph in self.algorithms.items() for v in graph.variables]
+
+    def inputs(self, variable: Variable) -> set[str]:
+        """The inputs from which the variable is computed."""
+        graph = self.algorithms[variable.algorithm]
+        return graph.ancestors(variable.name).intersection(graph.inputs)
+
+    def search(self, source: str) -> Search:
+        """A search on one kind of source, whose objectives are named `str(variable)`."""
+        task, seed = self.run.task, self.recipe.seed
+        draw = partial(causal.swaps, task, n=self.n, hold=task.sources[source], seed=seed)
+        pairs = [
+            draw(self.algorithms[v.algorithm], v.name, self.pairs)._replace(variable=str(v))
+            for v in self.variables
+        ]
+        return Search(self.run.model, pairs, self.recipe, self.run.untrained().model)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The results under one kind of source."""
+
+    found: dict[Variable, list[Alignment]]
+    """Each variable's results. One whose swap changes no answer has no entry."""
+    same_as: dict[Variable, Variable]
+    """For each of those, the first variable whose swaps have the same answers."""
+    wanted: dict[Variable, Tensor]
+    """What each swap should do, on the scored pairs."""
+
+    def apart(self, one: Variable, other: Variable) -> Bool[Tensor, " pairs"]:
+        """The scored pairs on which two swaps should do different things."""
+        unequal = differs(self.wanted[one], self.wanted[other])
+        return unequal.reshape(len(unequal), -1).any(1)
+
+
+def named_positions(base: Batch) -> list[str]:
+    """The positions that name one token in each prompt, in the order in which they come."""
+    means = {name: float(at.float().mean()) for name, at in base.positions.items() if at.ndim == 1}
+    require(means, "Searching needs named positions. Give the task's batches `positions`.")
+    return sorted(means, key=means.__getitem__)
+
+
+def stream_sites(run: Run, base: Batch, positions: Iterable[str]) -> list[Site]:
+    """The residual stream at these positions, after each layer that a later layer can still read.
+
+    After the last layer only the read-out follows. A subspace there can score high just as a probe
+    does, by reading the variable from a direction that the model ignores, so it is searched only
+    in a model that has no other layer.
+    """
+    listed = list(positions)
+    for name in listed:
+        require_choice("position", name, named_positions(base))
+    layers = range(max(1, run.config.model.n_layers - 1))
+    return [Site("resid_post", layer, name) for name in listed for layer in layers]
+
+
+def writing_sites(run: Run, positions: Sequence[str]) -> tuple[Site, ...]:
+    """What each attention layer and MLP adds to the residual stream at these positions."""
+    shape = run.config.model
+    names = ["attn_out"] * shape.has_attention + ["mlp_out"] * shape.has_mlps
+    return tuple(
+        Site(name, layer, position)
+        for position in positions
+        for layer in range(shape.n_layers)
+        for name in names or ["resid_post"]
+    )
+
+
+def survey(
+    design: Design,
+    search: Search,
+    ranks: Sequence[int],
+    sites: Sequence[Site],
+    early: Sequence[Site] = (),
+    later: Sequence[Site] = (),
+) -> Survey:
+    """Search each site, for all variables at once.
+
+    The `early` sites get the last rank alone and half the steps. The `later` ones are only recorded.
+    """
+    same_as = _equivalents(search, design.variables)
+    distinct = list(dict.fromkeys(same_as.values()))
+    results: list[Alignment] = []
+    brief = search.following(design.recipe._replace(steps=max(1, design.recipe.steps // 2)))
+    plan = [(brief, site, ranks[-1:], FOUND) for site in early]
+    plan += [(search, site, ranks, WORTH_CONTROLS) for site in sites]
+    if distinct:
+        for each in [search, search.untrained] if design.fit_controls else [search]:
+            each.prepare([*early, *sites, *later])
+        with progress("Aligning at single sites", len(plan)) as advance:
+            for own, site, sizes, least in plan:
+                found = own.align((site,), [(str(v), rank) for v in distinct for rank in sizes])
+                results += _with_controls(own, found, least if design.fit_controls else math.inf)
+                advance(1)
+    rows = search.scoring.rows
+    return Survey(
+        _shared_out(results, same_as),
+        same_as,
+        {v: search.objectives[str(v)].wanted.cpu()[rows] for v in same_as},
+    )
+
+
+def survey_spread(
+    search: Search, variables: Sequence[Variable], sites: tuple[Site, ...], rank: int
+) -> dict[Variable, Alignment]:
+    """Fit each variable at all the sites at once, then keep the sites that it needs."""
+    search = search.following(search.recipe._replace(steps=5 * search.recipe.steps, lr=0.4))
+    same_as = _equivalents(search, variables)
+    wanted = [(str(variable), rank) for variable in dict.fromkeys(same_as.values())]
+    results: list[Alignment] = []
+    with progress("Aligning across sites", 3 * len(wanted)) as advance:
+        for found in search.align(sites, wanted, advance):
+            results += _with_controls(search, [search.pruned(found, PRUNING)], WORTH_CONTROLS)
+            advance(2)
+    return {variable: each[0] for variable, each in _shared_out(results, same_as).items()}
+
+
+def is_found(result: Alignment) -> bool:
+    """Whether a score's interval lies above 0.5, and 0.25 above each control that should fail."""
+    return result.validation > FOUND and result.score.low > _floor(result)
+
+
+def best_of(results: Sequence[Alignment]) -> Alignment:
+    """One variable's best result by the validation pairs, at the lowest rank that does about as well.
+
+    One that clears its controls goes before a higher one that does not.
+    """
+    clear = [each for each in results if each.validation > _floor(each)]
+    return Alignments(tuple(clear or results)).best()
+
+
+def _floor(result: Alignment) -> float:
+    controls = [result.controls.get(name) for name in ("untrained", "shuffled", "random")]
+    return max([FOUND, *(each.value + ABOVE_CONTROLS for each in controls if each)])
+
+
+def _with_controls(search: Search, found: Sequence[Alignment], least: float) -> list[Alignment]:
+    """The controls that take a fit are added only where the validation score is at least `least`."""
+    results = []
+    for refit in (True, False):
+        group = [each for each in found if (each.validation >= least) == refit]
+        results += search.with_controls(group, refit) if group else []
+    return sorted(results, key=lambda each: each.rank)
+
+
+def _equivalents(search: Search, variables: Iterable[Variable]) -> dict[Variable, Variable]:
+    wanted = {v: search.objectives[str(v)].wanted for v in variables if search.testable(str(v))}
+    return {
+        variable: next(first for first in wanted if _agree(wanted[first], own))
+        for variable, own in wanted.items()
+    }
+
+
+def _agree(one: Tensor, other: Tensor) -> bool:
+    """Equal changes differ by the rounding of the answers that they were computed from."""
+    if one.is_floating_point():
+        return bool((one - other).norm() <= 1e-2 * one.norm())
+    return torch.equal(one, other)
+
+
+def _shared_out(
+    results: Sequence[Alignment], same_as: Mapping[Variable, Variable]
+) -> dict[Variable, list[Alignment]]:
+    return {
+        variable: [replace(r, variable=variable.name) for r in results if r.variable == str(first)]
+        for variable, first in same_as.items()
+    }

@@ -1,0 +1,52 @@
+"""Probing a model for the true latent variables of its task, everywhere at once."""
+
+import pandas as pd
+import torch
+
+from cfinterp import hooks, probes
+from cfinterp.activations import Activations
+from cfinterp.errors import require
+from cfinterp.tasks import Batch
+from cfinterp.training import Run
+
+
+def probe_latents(
+    run: Run, batch: Batch, *, probe: str | None = None, seed: int = 0
+) -> pd.DataFrame:
+    """Probe the embedding and every layer, head and MLP for each of the task's latent variables.
+
+    Args:
+        run: The run. Only the parts that its model has are probed.
+        batch: Prompts from `run.task.sample`. The task's `probe_targets` names the latents and the
+            positions at which to probe for them.
+        probe: As in `probes.fit`; by default ridge for real values and logistic for classes.
+        seed: Seeds the split, the control and the intervals.
+
+    Returns:
+        The table of `probes.fit`, with a row for each site, position and latent.
+
+    Example:
+        >>> import cfinterp
+        >>> run = cfinterp.load("regression")
+        >>> table = probe_latents(run, run.task.sample(200, n=3))
+        >>> bool(table.query("target == 'theta' and position == 'query'")["score"].max() > 0.9)
+        True
+    """
+    targets = {name: each for name, each in run.task.probe_targets(batch).items() if each}
+    require(
+        targets,
+        f"The {run.task.name} task has nothing to probe. Give its batches latents and positions.",
+    )
+    shape = run.config.model
+    sites = ["resid_pre", *["z"] * shape.has_attention, *["mlp_out"] * shape.has_mlps, "resid_post"]
+    whole = hooks.collect(run.model, batch, sites, torch.cat(list(map(batch.position, targets)), 1))
+    tables, start = [], 0
+    for name, latents in targets.items():
+        width = batch.position(name).shape[1]
+        own = slice(start, start + width) if batch.positions[name].ndim > 1 else start
+        start += width
+        # Only layer 0's resid_pre is not also a resid_post.
+        kept = {key: t[:, own] for key, t in whole.items() if key[0] != "resid_pre" or key[1] == 0}
+        here = Activations(kept, whole.mask[:, own], name)
+        tables.append(probes.fit(here, latents, probe=probe, seed=seed))
+    return pd.concat(tables, ignore_index=True)

@@ -1,0 +1,90 @@
+"""Interchange-intervention training, which makes a model run an algorithm of your choice."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from cfinterp import causal
+from cfinterp.devices import seeded
+from cfinterp.errors import require, require_choice
+from cfinterp.hooks import Site
+from cfinterp.hooks.alignment.swapping import places, swapped, vectors
+from cfinterp.hooks.sites import check_site
+from cfinterp.models import Adapter, Model
+from cfinterp.models.hooking import Hook
+from cfinterp.tasks import Batch, Task
+
+
+def planting_loss(
+    task: Task,
+    algorithm: causal.Graph | str,
+    variable: str,
+    site: Site,
+    rank: int = 4,
+    *,
+    source: str | None = None,
+    n: int | None = None,
+    pairs: int = 32,
+    weight: float = 1.0,
+    seed: int = 0,
+) -> Callable[[Model, Batch, int], Float[Tensor, ""]]:
+    """Make the `extra_loss` with which `cfinterp.train` plants a variable at a site.
+
+    At each step, the first `rank` channels of the site are swapped between fresh pairs of prompts.
+    The loss is the error against the algorithm's answer after the same swap (Geiger et al. 2022).
+    Planting one variable does not remove others that the model has learned.
+
+    Args:
+        task: The task that the model trains on.
+        algorithm: A graph, or a name in `task.algorithms`.
+        variable: The variable to plant.
+        site: Where to plant it.
+        rank: The number of channels that it gets.
+        source: The kind of source prompt, from `task.sources`; by default the first.
+        n: The size of the prompts. By default each step draws one of `task.sizes`.
+        pairs: The pairs in each step.
+        weight: Multiplies the loss, which is `task.loss` and so has the scale of the main one.
+        seed: Seeds the pairs. None of them is a pair that a seed of 0 or more gives elsewhere.
+
+    Returns:
+        A function of the model, the step's batch and the step.
+
+    Example:
+        >>> import cfinterp
+        >>> from cfinterp import experiments, hooks
+        >>> run, site = cfinterp.load("regression"), hooks.Site("resid_post", 2, "index")
+        >>> loss = experiments.planting_loss(run.task, "shift", "example", site, n=8)
+        >>> options = {"init": run, "extra_loss": loss, "steps": 2, "progress": False}
+        >>> cfinterp.train(run.config, "runs/planted", **options).step
+        2
+    """
+    source = next(iter(task.sources)) if source is None else source
+    require_choice("source", source, task.sources)
+    require(isinstance(rank, int) and rank >= 1, f"rank must be 1 or more, not {rank!r}.")
+    require(0 < weight < torch.inf, f"weight must be a positive number, not {weight!r}.")
+    draw = partial(causal.swaps, algorithm=algorithm, variable=variable, hold=task.sources[source])
+    draw(task, size=pairs, n=n)  # so that a bad name or size is refused before training starts
+
+    def planting(model: Model, _batch: Batch, step: int) -> Float[Tensor, ""]:
+        adapter, generator = Adapter(model), seeded("planting", seed, step)
+        check_site(adapter, site)
+        size, own_seed = torch.randint(2**40, (2,), generator=generator).tolist()
+        size = task.sizes[size % len(task.sizes)] if n is None else n
+        drawn = draw(task.to(adapter.device), size=pairs, n=size, seed=-1 - own_seed)
+        run_source = partial(adapter.run, drawn.source, grad=True)
+        activation = adapter.observe(drawn.source, [site.key], run=run_source)[site.key]
+        theirs = places(drawn.source, site)
+        lent, at = vectors(site, activation, theirs), places(drawn.base, site)
+        width = lent.shape[-1]
+        require(rank <= width, f"{site} has {width} dimensions, so the rank can be at most that.")
+        channels = torch.eye(width, rank, device=lent.device)[None]
+        swap = Hook(
+            site.key, lambda x, _: swapped(site, x, at.where(theirs >= 0, -1), lent, channels)
+        )
+        outputs = adapter.run(drawn.base, [swap], grad=True)
+        return weight * task.loss(outputs, drawn.base.replace(targets=drawn.answer), 1.0)
+
+    return planting

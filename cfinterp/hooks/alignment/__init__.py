@@ -1,0 +1,1 @@
+"""Distributed alignment search: learning the subspace that carries a variable."""

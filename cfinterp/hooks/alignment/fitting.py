@@ -1,0 +1,110 @@
+"""Fitting many subspaces in the same passes, by Adam on orthonormal bases."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from cfinterp.devices import seeded
+from cfinterp.errors import DivergenceError, require
+from cfinterp.hooks.alignment.objective import Objective
+from cfinterp.hooks.alignment.swapping import Bases, Minibatches, Swap
+from cfinterp.hooks.sites import Site
+from cfinterp.hooks.sweeps import Advance
+
+STEPS, BATCH_SIZE, LR = 100, 64, 0.6
+
+
+class Recipe(NamedTuple):
+    """The settings of every fit."""
+
+    steps: int
+    batch_size: int
+    lr: float
+    """About how far a step moves each basis vector, whatever the site's width."""
+    seed: int
+
+
+def checked_recipe(steps: int, batch_size: int, lr: float, seed: int) -> Recipe:
+    """The settings of a search, or a refusal."""
+    for name, value in (("steps", steps), ("batch_size", batch_size)):
+        require(isinstance(value, int) and value >= 1, f"{name} must be 1 or more, not {value!r}.")
+    require(0 < lr < torch.inf, f"lr must be a positive number, not {lr!r}.")
+    return Recipe(steps, batch_size, lr, seed)
+
+
+def orthonormal(vectors: Float[Tensor, "*copy width rank"]) -> Float[Tensor, "*copy width rank"]:
+    """The Gram-Schmidt basis, whose first k columns span the first k vectors."""
+    basis, triangle = torch.linalg.qr(vectors.cpu() if vectors.is_mps else vectors)
+    flipped = triangle.diagonal(dim1=-2, dim2=-1)[..., None, :] < 0
+    return (-basis).where(flipped, basis).to(vectors.device)
+
+
+def random_basis(width: int, rank: int, *key: int | str) -> Float[Tensor, "width rank"]:
+    """A uniformly random subspace. Its first columns do not depend on the rank."""
+    columns = [torch.randn(width, generator=seeded(*key, column)) for column in range(rank)]
+    return orthonormal(torch.stack(columns, 1))
+
+
+def stacked(bases: Sequence[Float[Tensor, "width _"]]) -> Bases:
+    """Bases of any ranks as the copies of one pass."""
+    return torch.nn.utils.rnn.pad_sequence([basis.T for basis in bases], batch_first=True).mT
+
+
+def fit_bases(
+    parts: Minibatches,
+    sites: Sequence[Site],
+    fits: Sequence[tuple[Objective, int]],
+    recipe: Recipe,
+    advance: Advance = lambda _: None,
+) -> list[list[Tensor]]:
+    """For each (objective, rank), a basis at every site. No fit depends on the others."""
+    part, ranks = parts[0], [rank for _, rank in fits]
+    starts = []
+    for number, site in enumerate(sites):
+        width = part.source_vectors(site).shape[1]
+        start = random_basis(width, max(ranks), "alignment", recipe.seed, number)
+        copies = stacked([start[:, :rank] for rank in ranks])
+        starts.append(Swap(site, copies.to(part.adapter.device)))
+    bases = descend(parts, starts, [objective for objective, _ in fits], recipe, advance)
+    return [[basis[i, :, :rank].contiguous() for basis in bases] for i, rank in enumerate(ranks)]
+
+
+def descend(
+    parts: Minibatches,
+    starts: Sequence[Swap],
+    objectives: Sequence[Objective],
+    recipe: Recipe,
+    advance: Advance = lambda _: None,
+) -> list[Tensor]:
+    """Train the bases of these swaps, each copy on its own objective."""
+    bases = [start.bases.clone().requires_grad_() for start in starts if start.bases is not None]
+    used = [basis.detach().any(1, keepdim=True) for basis in bases]
+    optimiser = torch.optim.Adam([{"params": [basis]} for basis in bases], 0, (0.8, 0.95), 1e-30)
+    for step in range(recipe.steps):
+        part = parts[step % len(parts)]
+        with torch.enable_grad():
+            inside = [basis * columns for basis, columns in zip(bases, used, strict=True)]
+            swaps = [each._replace(bases=b) for each, b in zip(starts, inside, strict=True)]
+            outputs = part.run(swaps, grad=True)
+            loss = torch.stack([o.loss(x, part) for o, x in zip(objectives, outputs, strict=True)])
+            # Asking for these alone leaves the weights' gradients uncomputed and untouched.
+            gradients = torch.autograd.grad(loss.sum(), bases, materialize_grads=True)
+        rate = recipe.lr * min(1, 1.5 * (1 - step / recipe.steps))
+        with torch.no_grad():
+            for group, own, gradient in zip(optimiser.param_groups, inside, gradients, strict=True):
+                group["lr"] = rate * own.shape[1] ** -0.5
+                # The part of the gradient inside the subspace would only rotate its basis.
+                group["params"][0].grad = gradient - own @ (own.mT @ gradient)
+            optimiser.step()
+            for basis in bases:
+                basis.copy_(orthonormal(basis))
+        advance(len(objectives) / recipe.steps)
+    if not all(basis.isfinite().all() for basis in bases):
+        raise DivergenceError(
+            f"The gradients at {starts[0].site} are not finite. Load the model in float32, and "
+            "check that its outputs on these prompts are finite."
+        )
+    return [basis.detach() * columns for basis, columns in zip(bases, used, strict=True)]

@@ -1,0 +1,123 @@
+"""What a swap should do to the outputs, and how well it did."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Shaped
+from torch import Tensor
+
+from cfinterp.errors import InputError, require
+from cfinterp.hooks.alignment.swapping import Minibatch
+from cfinterp.models import Adapter
+from cfinterp.stats import Estimate, caveat, estimate, proportion_interval, ratio_interval
+from cfinterp.tasks import Batch
+
+ROUNDING, NEGLIGIBLE = 1e-6, 1e-4
+"""Real answers count as equal within the first share of their size plus the second of their spread."""
+
+
+def differs(
+    one: Shaped[Tensor, "batch ..."], other: Shaped[Tensor, "batch ..."]
+) -> Bool[Tensor, "batch ..."]:
+    """Whether two answers differ at each read, by more than rounding."""
+    if not one.is_floating_point():
+        return one != other
+    rows = one.flatten(0, -2).cpu()  # a read of weight 0 may have NaN for its answer
+    centre = rows.nanmedian(0).values
+    spread = (rows - centre).abs().nanmedian(0).values.to(one.device)
+    slack = ROUNDING * one.abs() + NEGLIGIBLE * ((one - centre.to(one.device)).abs() + spread)
+    return ((one - other).abs() > slack).any(-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """For each pair, the class that a swap should give, or the change that it should make."""
+
+    wanted: Shaped[Tensor, "pairs ..."]
+    weights: Float[Tensor, "pairs ..."]
+    own: Shaped[Tensor, "pairs ..."]
+    """The answer with no swap."""
+    scales: Float[Tensor, " output"]
+    """Real changes are divided by these, so that no output counts for more because of its unit."""
+
+    @classmethod
+    def of(cls, base: Batch, answer: Tensor | None, adapter: Adapter) -> "Objective":
+        """The objective of turning the base's targets into `answer`."""
+        if base.targets is None or answer is None:
+            raise InputError(
+                "Alignment needs each base prompt's own answer and its answer after the swap. Make "
+                "the pairs with `causal.swaps`, or give `answers` and `wrong` to `hooks.text_pairs`."
+            )
+        device = adapter.device
+        scales = torch.tensor(adapter.output_scales, device=device)
+        own, answer = base.targets.to(device), answer.to(device)
+        require(
+            answer.shape == own.shape and answer.is_floating_point() == own.is_floating_point(),
+            f"The answers must be like the base's targets, {own.dtype} {list(own.shape)}, not "
+            f"{answer.dtype} {list(answer.shape)}.",
+        )
+        weights = base.read_weights.to(device)
+        if own.is_floating_point():
+            require((answer - own)[weights > 0].isfinite().all(), "Some answer is NaN or infinite.")
+            counted = (differs(own, answer) & (weights > 0))[..., None]
+            answer = (answer - own).where(counted, 0) / scales
+        return cls(answer, weights, own, scales)
+
+    @property
+    def real(self) -> bool:
+        """Whether the outputs are real values, and not classes."""
+        return self.wanted.is_floating_point()
+
+    @property
+    def metric(self) -> str:
+        """The score's name in a table."""
+        return "explained_change" if self.real else "interchange_accuracy"
+
+    @property
+    def changed(self) -> Bool[Tensor, " pairs"]:
+        """The pairs whose answer the swap changes."""
+        moved = self.wanted.any(-1) if self.real else self.wanted != self.own
+        return (moved & (self.weights > 0)).reshape(len(moved), -1).any(1)
+
+    def shuffled(self, generator: torch.Generator) -> "Objective":
+        """The same answers, dealt to other pairs."""
+        order = torch.randperm(len(self.wanted), generator=generator).to(self.wanted.device)
+        return replace(self, wanted=self.wanted[order], weights=self.weights * self.weights[order])
+
+    def loss(self, outputs: Float[Tensor, "batch ..."], part: Minibatch) -> Float[Tensor, ""]:
+        """The squared error of the change, or the cross-entropy of the answer."""
+        wanted, weights = self.wanted[part.rows], self.weights[part.rows]
+        if self.real:
+            errors = self._errors(outputs, part)
+        else:
+            errors = F.cross_entropy(outputs.flatten(0, -2), wanted.flatten(), reduction="none")
+        return (errors.view_as(weights) * weights).where(weights > 0, 0).sum()
+
+    def terms(
+        self, outputs: Float[Tensor, "batch ..."], part: Minibatch
+    ) -> Float[Tensor, "batch 2"]:
+        """Each pair's part of the score's numerator and of its denominator."""
+        wanted, weights = self.wanted[part.rows], self.weights[part.rows]
+        if self.real:
+            bottom = wanted.square().sum(-1)
+            top = bottom - self._errors(outputs, part)
+        else:
+            bottom = (wanted != self.own[part.rows]).float()
+            top = bottom * (outputs.argmax(-1) == wanted)
+        both = (torch.stack([top, bottom]) * weights).where(weights > 0, 0)
+        return both.reshape(2, len(wanted), -1).sum(2).T
+
+    def _errors(
+        self, outputs: Float[Tensor, "batch ..."], part: Minibatch
+    ) -> Float[Tensor, "batch ..."]:
+        change = (outputs - part.replay.outputs) / self.scales
+        return (change - self.wanted[part.rows]).square().sum(-1)
+
+    def score(self, terms: Float[Tensor, "pairs 2"], seed: int) -> Estimate:
+        """The score with its interval over pairs."""
+        top, bottom = terms.cpu().T
+        if not self.real:
+            return estimate(proportion_interval(top, bottom))
+        value, low, high = ratio_interval(top, bottom, seed)
+        return estimate(torch.stack([value, low, high.clamp_max(1)]), caveat(bottom, "pairs"))

@@ -1,0 +1,65 @@
+"""Keeping the pairs that are scored apart from those that are fitted."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from cfinterp.devices import seeded
+from cfinterp.errors import require
+from cfinterp.tasks import Batch
+
+FEWEST_PAIRS = 16
+MOST_REUSED = 0.1
+"""The share of the scored pairs that may have a prompt of the fitted ones, without a warning."""
+PROMPT_FIELDS = ("inputs", "read_at", "mask", "token_ids", "position_ids", "segment_ids")
+
+
+def distinct_rows(base: Batch, sources: Sequence[Batch], seed: int) -> Int[Tensor, " rows"]:
+    """The pairs in a random order, without repeats, so that none is both fitted and scored."""
+    sizes = [len(each) for each in sources]
+    require(
+        len(base) and set(sizes) == {len(base)},
+        f"Give a source for each base prompt. There are {len(base)} bases, and sources for {sizes}.",
+    )
+    groups = list(zip(*map(_prompt_keys, (base, *sources)), strict=True))
+    order = torch.randperm(len(base), generator=seeded("alignment split", seed)).tolist()
+    return torch.tensor(list({groups[row]: row for row in order}.values()))
+
+
+def warn_of_reuse(
+    batches: Sequence[Batch], fitted: Int[Tensor, " fitted"], scored: Int[Tensor, " scored"]
+) -> None:
+    """A subspace can learn each prompt's value by heart, and score well on new pairings of them."""
+    prompts = list(zip(*map(_prompt_keys, batches), strict=True))
+    seen = {key for row in fitted.tolist() for key in prompts[row]}
+    reused = [not seen.isdisjoint(prompts[row]) for row in scored.tolist()]
+    if (share := sum(reused) / len(reused)) > MOST_REUSED:
+        warnings.warn(
+            f"{share:.0%} of the scored pairs have a base or a source that is also in a fitted pair, "
+            "so the score may not hold for new prompts. Use each prompt once, or score other prompts "
+            "with `hooks.swap_score`.",
+            stacklevel=2,
+        )
+
+
+def same_prompts(one: Batch, other: Batch) -> bool:
+    """Whether the model cannot tell two batches apart, and their positions have the same names."""
+    both = [(getattr(one, name), getattr(other, name)) for name in PROMPT_FIELDS]
+    both += [
+        (one.positions.get(n), other.positions.get(n)) for n in one.positions | other.positions
+    ]
+    return all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in both)
+
+
+def _prompt_keys(batch: Batch) -> list[bytes]:
+    """A key for each row, which rows of batches of one shape share if they are the same prompt."""
+    columns = [
+        value.detach().cpu().double().reshape(len(batch), -1)
+        for value in (*(getattr(batch, name) for name in PROMPT_FIELDS), *batch.positions.values())
+        if value is not None
+    ]
+    rows = torch.cat(columns, 1).nan_to_num() + 0.0  # which turns -0.0 into 0.0
+    return [row.tobytes() for row in rows.numpy()]

@@ -1,0 +1,1 @@
+"""The attention explorer: what it measures, and the page that shows it."""

@@ -1,0 +1,1 @@
+"""From fitted probes to the table of held-out scores."""

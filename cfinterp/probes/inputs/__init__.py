@@ -1,0 +1,1 @@
+"""What is probed: features, labels, controls and the split."""

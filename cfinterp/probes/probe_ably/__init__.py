@@ -1,0 +1,1 @@
+"""Probe-Ably's configs, parameter files and data files."""
