@@ -16,6 +16,7 @@ import torch
 
 from cfinterp.devices import Device, resolve_device
 from cfinterp.errors import InputError, require
+from cfinterp.models.fidelity import Published
 from cfinterp.models.lens import Lens
 
 _LOADING = threading.Lock()
@@ -24,9 +25,10 @@ _LOADING = threading.Lock()
 def load_pretrained(name: str | Path, device: Device = "auto") -> Lens:
     """Load a Hugging Face model into TransformerLens, with its weights as published.
 
-    A checkpoint that lacks a tensor of the model's body is refused. TransformerLens opens every
-    text model as a language model, so a classifier or a bare encoder loads with a warning: its
-    activations are its own, but its outputs are not. `loading_warnings` returns such warnings.
+    A checkpoint that lacks a tensor of the model's body is refused, and so is a language model
+    whose logits in TransformerLens are not Hugging Face's. TransformerLens opens every text model
+    as a language model, so a classifier or a bare encoder loads with a warning: its activations
+    are its own, but its outputs are not. `loading_warnings` returns such warnings.
 
     Args:
         name: A model id, such as "gpt2", or a folder that `save_pretrained` wrote.
@@ -45,14 +47,16 @@ def load_pretrained(name: str | Path, device: Device = "auto") -> Lens:
     from transformer_lens.model_bridge import TransformerBridge
 
     try:
-        with _reported() as reports, torch.random.fork_rng(devices=[]):
+        with _reported() as (reports, published), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # a made-up head is the same at every load
             lens = TransformerBridge.boot_transformers(name, device=str(target)).eval()
+            _fuse_gelus(lens)
+            if sample := published.get(lens.original_model):
+                sample.check(name, lens)
     except InputError:
         raise
     except Exception as error:  # the hub, transformers and TransformerLens each have their own
         raise InputError(_why_not(name, error)) from error
-    _fuse_gelus(lens)
     if (tokenizer := lens.tokenizer) is not None and len(tokenizer) <= len(
         tokenizer.all_special_ids
     ) + 1:
@@ -90,11 +94,15 @@ def _fuse_gelus(lens: Lens) -> None:
 
 
 @contextlib.contextmanager
-def _reported() -> Iterator[list[str]]:
-    """Check each checkpoint that this thread loads inside the block, and collect the warnings."""
+def _reported() -> Iterator[tuple[list[str], dict[Any, Published | None]]]:
+    """Check each checkpoint that this thread loads inside the block.
+
+    Collects the warnings, and a sample of the logits of each model that has all of its weights.
+    """
     from transformers import PreTrainedModel
 
     reports: list[str] = []
+    published: dict[Any, Published | None] = {}
     thread = threading.get_ident()
 
     def from_pretrained(cls: type, name: Any, *args: Any, **options: Any) -> Any:
@@ -102,13 +110,15 @@ def _reported() -> Iterator[list[str]]:
             return original.__func__(cls, name, *args, **options)
         model, info = original.__func__(cls, name, *args, **options, output_loading_info=True)
         reports.extend(_check(str(name), model, info["missing_keys"], info["unexpected_keys"]))
+        if not info["missing_keys"]:
+            published[model] = Published.of(model)
         return model
 
     with _LOADING:
         original = vars(PreTrainedModel)["from_pretrained"]
         try:
             PreTrainedModel.from_pretrained = classmethod(from_pretrained)
-            yield reports
+            yield reports, published
         finally:
             PreTrainedModel.from_pretrained = original
 

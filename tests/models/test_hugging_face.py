@@ -1,6 +1,7 @@
 import json
 import shutil
 import warnings
+from importlib.metadata import version
 
 import huggingface_hub
 import pytest
@@ -77,6 +78,40 @@ def test_layers_that_the_config_leaves_out_are_named(copy_of):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"n_layer": 2}))
     with pytest.warns(UserWarning, match=r"holds transformer\.h\.2"):
         load_pretrained(file.parent, "cpu")
+
+
+@pytest.mark.parametrize("cls", ["CohereForCausalLM", "HunYuanDenseV1ForCausalLM"])
+def test_a_model_that_transformer_lens_computes_wrongly_is_refused(copy_of, tokens, cls):
+    kind, folder = getattr(transformers, cls), copy_of("llama")
+    size = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 8, "vocab_size": 61}
+    size |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        plain = kind(kind.config_class(**size, eos_token_id=1, initializer_range=0.3)).eval()
+        for weight in plain.requires_grad_(False).parameters():
+            weight += 0.3 * torch.randn_like(weight) * (weight.ndim == 1)
+    plain.save_pretrained(folder)
+    if version("transformer-lens") < "4":
+        with pytest.raises(InputError, match=r"does not compute .* Upgrade TransformerLens"):
+            load_pretrained(folder, "cpu")
+    else:
+        found = load_pretrained(folder, "cpu")(tokens)
+        torch.testing.assert_close(found, plain(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("factor", [1.2, float("nan")])
+def test_a_planted_fault_in_the_wrapping_is_refused(hugging_face_folder, monkeypatch, factor):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    def faulty(*args, **options):
+        lens = boot(*args, **options)
+        lens.add_hook("blocks.1.attn.hook_q", lambda x, hook: factor * x)
+        return lens
+
+    boot = TransformerBridge.boot_transformers
+    monkeypatch.setattr(TransformerBridge, "boot_transformers", faulty)
+    with pytest.raises(InputError, match="logits differ by"):
+        load_pretrained(hugging_face_folder("llama"), "cpu")
 
 
 def test_being_offline_comes_first(monkeypatch, tmp_path):
