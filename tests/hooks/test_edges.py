@@ -45,6 +45,7 @@ LAYOUTS = {
     "gpt2": Layout("GPT2LMHeadModel", {}, "transformer.h", ("ln_1", "ln_2"), "attn.c_attn", "attn.c_proj", "transformer.ln_f"),
     "grouped": Layout("LlamaForCausalLM", {"num_key_value_heads": 2}),
     "normed keys": Layout("Qwen3ForCausalLM", {"num_key_value_heads": 1, "head_dim": 8}),
+    "soft caps": Layout("VaultGemmaForCausalLM", {"num_key_value_heads": 2, "head_dim": 8, "query_pre_attn_scalar": 8, "final_logit_softcapping": 1.5, "attn_logit_softcapping": 1.0, "attn_implementation": "eager"}, norms=("input_layernorm", "pre_feedforward_layernorm")),
     "parallel": Layout("PhiForCausalLM", {}, norms=("input_layernorm",) * 2, out="self_attn.dense", final="model.final_layernorm", edges=102),
     "neox": Layout("GPTNeoXForCausalLM", {}, "gpt_neox.layers", qkv="attention.query_key_value", out="attention.dense", final="gpt_neox.final_layer_norm", edges=102),
 }  # fmt: skip

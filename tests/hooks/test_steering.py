@@ -3,6 +3,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from concept_erasure import LeaceEraser
 from sklearn.linear_model import LinearRegression, Ridge
 
@@ -69,6 +70,25 @@ def test_a_cached_step_is_not_taken_for_position_zero(pretrained, tokens):
         assert lens.generate(tokens[:1], use_past_kv_cache=False, **options).shape == (1, 14)
         with pytest.raises(InputError, match="use_past_kv_cache=False"):
             lens.generate(tokens[:1], **options)
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_generating_under_an_edit_equals_hugging_face(
+    pretrained, hugging_face_folder, tokens, cached
+):
+    lens, vector = pretrained("llama"), torch.linspace(-9, 9, 32)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(hugging_face_folder("llama"))
+
+    def at_last(_, __, x):
+        return torch.cat([x[:, :-1], x[:, -1:] + vector], 1)
+
+    options = {"max_new_tokens": 6, "do_sample": False}
+    ours = options | {"use_past_kv_cache": cached, "stop_at_eos": False, "verbose": False}
+    with plain.model.layers[0].register_forward_hook(at_last):
+        expected = plain.generate(tokens, **options, use_cache=cached, eos_token_id=None)
+    with hooks.intervene(lens, Site("resid_post", 0, -1), lambda x, _: x + vector):
+        assert torch.equal(lens.generate(tokens, **ours), expected)
+    assert not torch.equal(lens.generate(tokens, **ours), expected)
 
 
 def test_each_prompt_takes_its_own_amount(regression, monkeypatch):
