@@ -1,13 +1,13 @@
 """What the report on algorithms says, computed from its verdict."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
 import cfinterp
-from analyses._words import figure_of
+from analyses._words import figure_of, listed
 from cfinterp import causal, tasks
 from cfinterp.experiments import Verdict
 
@@ -179,7 +179,7 @@ def findings(verdict: Verdict) -> list[str]:
         *_spread(verdict),
         *_rivals(verdict),
         *(
-            f"With {row['algorithm']}'s variables {_listed(row['variables'].split(', '))} "
+            f"With {row['algorithm']}'s variables {listed(row['variables'].split(', '))} "
             f"swapped at once, each from its own source, the score is {figure_of(row, 'score'):z.2f}."
             for _, row in verdict.joint.iterrows()
         ),
@@ -194,7 +194,7 @@ def warnings(verdict: Verdict, run: cfinterp.Run, quick: bool) -> Iterator[str]:
     fragile = {name: None for (_, name), found in verdict.subspaces.items() if found.score.caveat}
     if fragile:
         yield (
-            f"A few pairs dominate the best score of {_listed(fragile)}, so its interval may be too "
+            f"A few pairs dominate the best score of {listed(fragile)}, so its interval may be too "
             "narrow. Raise --prompts."
         )
     if run.config.model.n_layers == 1:
@@ -210,7 +210,7 @@ def _headline(verdict: Verdict) -> str:
 
     winners = verdict.winners
     if len(winners) > 1:
-        text = f"The swaps support {_listed(winners)}, and cannot separate them."
+        text = f"The swaps support {listed(winners)}, and cannot separate them."
     elif winners:
         text = f"The swaps support {winners[0]}."
     else:
@@ -221,7 +221,7 @@ def _headline(verdict: Verdict) -> str:
         ("no evidence", "There is no evidence for or against {}." if winners else ""),
     ):
         if having(standing) and sentence:
-            text += " " + sentence.format(_listed(having(standing)))
+            text += " " + sentence.format(listed(having(standing)))
     return text
 
 
@@ -231,7 +231,7 @@ def _places(verdict: Verdict) -> Iterator[str]:
         here = found[found["position"] == position]
         layers = [
             f"after layer {layer}, "
-            + _listed(f"{r['label']} ({r['score']:.2f})" for _, r in rows.iterrows())
+            + listed(f"{r['label']} ({r['score']:.2f})" for _, r in rows.iterrows())
             for layer, rows in here.groupby("layer")
         ]
         if layers:
@@ -241,7 +241,7 @@ def _places(verdict: Verdict) -> Iterator[str]:
     if len(missing):
         best = (f"{row['label']} ({row['score']:z.2f} at best)" for _, row in missing.iterrows())
         yield (
-            f"With {missing['source'].iloc[0]} sources, the search does not find {_listed(best, 'or')} "
+            f"With {missing['source'].iloc[0]} sources, the search does not find {listed(best, 'or')} "
             "at any one site of the residual stream."
         )
     others = labelled(verdict, verdict.alignments.query("found and model == 'trained'"))
@@ -263,7 +263,7 @@ def _spread(verdict: Verdict) -> Iterator[str]:
             for site in sites:
                 layers.setdefault(site.positions, {})[str(site.layer)] = None
             where = "; ".join(
-                f"layer{'s' * (len(own) > 1)} {_listed(own)} at the {position} token"
+                f"layer{'s' * (len(own) > 1)} {listed(own)} at the {position} token"
                 for position, own in layers.items()
             )
             count = f"{len(sites)} sites at once" if len(sites) > 1 else sites[0].name
@@ -304,7 +304,7 @@ def _rivals(verdict: Verdict) -> Iterator[str]:
         tied = tests[tests["algorithm"].isin(pair) & tests["rival"].isin(pair)]
         if len(tied):
             evidence = "; ".join(_test(row) for _, row in tied.iterrows())
-            yield f"{_listed(pair)} are not separated: {evidence}."
+            yield f"{listed(pair)} are not separated: {evidence}."
 
 
 def _test(row: pd.Series) -> str:
@@ -351,8 +351,3 @@ def _readable(verdict: Verdict) -> Iterator[str]:
                     f"{text}, but the answer does not follow that token's copy: no swap there "
                     f"scores above {best['score']:.2f}."
                 )
-
-
-def _listed(names: Iterable[str], last: str = "and") -> str:
-    *most, final = names
-    return f"{', '.join(most)} {last} {final}" if most else final

@@ -3,6 +3,7 @@
 import pandas as pd
 import torch
 
+from analyses._glossary import INTERVAL
 from analyses._words import figure_of, head_name, head_names, heads_of
 from cfinterp import hooks, metrics, plots, stats, tasks
 from cfinterp.commands import announce
@@ -91,10 +92,9 @@ def _sets(
         "This search leaves every MLP in place, and drops whole heads for as long as the rest keep "
         "the effect. A dropped head is resampled. The prompts below were not used in the search.",
     )
-    interval = "The ends of the 95% interval of the figure to their left."
     report.show(
         table.round(3),
-        columns=dict.fromkeys(FIGURES, interval)
+        columns=dict.fromkeys(FIGURES, INTERVAL)
         | {
             "kept": "The share of the effect that is left when all other heads are resampled.",
             "lost": "The share of the effect that goes when these heads are resampled.",

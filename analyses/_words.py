@@ -15,10 +15,10 @@ def counted(number: int, thing: str) -> str:
     return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
-def listed(words: Iterable[str]) -> str:
+def listed(words: Iterable[str], joiner: str = "and") -> str:
     """Words as a list in a sentence: a, b and c."""
     *others, last = words
-    return f"{', '.join(others)} and {last}" if others else last
+    return f"{', '.join(others)} {joiner} {last}" if others else last
 
 
 def head_name(row: Any) -> str:

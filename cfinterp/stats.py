@@ -161,7 +161,8 @@ def _reach(
 ) -> Float[Tensor, "2 figure"]:
     """The interval's ends in standard errors, for residuals of norm 1 and denominators of sum 1."""
     terms = e, e * e, e * b, b, b * b
-    sums = torch.cat([counts @ torch.cat(terms, 1) for counts in _resamples(len(e), seed)])
+    joined = torch.cat(terms, 1)
+    sums = torch.cat([counts @ joined for counts in _resamples(len(e), seed)])
     total, ee, eb, size, bb = sums.T.contiguous().split([term.shape[1] for term in terms])
     shift = total / size
     variance = ee - 2 * shift * eb + shift**2 * bb

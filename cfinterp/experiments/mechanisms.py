@@ -247,7 +247,7 @@ def _route(run: Run, prompts: int, n: int, seed: int) -> Iterator[Row]:
     changed = nudge_x(task, base, seed)
     before = hooks.predict(model, base)
     response = hooks.predict(model, changed) - before
-    source = {**hooks.collect(model, changed, "q"), **hooks.collect(model, changed, "k")}
+    source = hooks.collect(model, changed, ["q", "k"])
 
     def copied(key: Any, _: Tensor, chunk: Batch) -> Float[Tensor, "batch pos head d_head"]:
         return source[key][chunk.numbers]

@@ -38,7 +38,7 @@ from cfinterp.tasks import Batch, Pairs
 Mode = Literal["zero", "mean", "resample"]
 
 
-class _Replacements:
+class Replacements:
     """What stands in for the activation at each of `sites`."""
 
     def __init__(
@@ -170,7 +170,7 @@ def ablate(
     sites += [Site("z", layer, positions) for layer in check_layers(adapter, attention)]
     sites += [Site("mlp_out", layer, positions) for layer in check_layers(adapter, mlps)]
     sites += [Site("mlp_post", layer, positions, neurons=own) for layer, own in layers.items()]
-    replacements = _Replacements(adapter, sites, mode, reference, by_position)
+    replacements = Replacements(adapter, sites, mode, reference, by_position)
     with intervening(adapter, map(replacements.at, sites)):
         yield
 
@@ -247,7 +247,7 @@ def ablation_sweep(
         )
         rows.append({"group": name})
     require(cells, "heads is empty; give at least one, or None for all.")
-    replacements = _Replacements(
+    replacements = Replacements(
         adapter, [s for c in cells for s in c], mode, reference, by_position
     )
     default = metrics.error if prompts.wrong_targets is None else metrics.logit_diff

@@ -21,9 +21,10 @@ from cfinterp.hooks.edges import PairedGraph
 from cfinterp.hooks.paired import PairedChunk
 from cfinterp.hooks.sweeps import progress
 from cfinterp.models import Model
+from cfinterp.models.adapter import precise
 from cfinterp.models.hooking import Hook, Key
 from cfinterp.models.lens import Lens
-from cfinterp.models.wiring import INPUTS, precise
+from cfinterp.models.wiring import INPUTS
 from cfinterp.tasks import Pairs
 
 

@@ -14,8 +14,9 @@ from torch import Tensor
 from cfinterp.hooks.edges import PairedGraph
 from cfinterp.hooks.paired import PairedChunk, PatchResults
 from cfinterp.hooks.sweeps import Advance
+from cfinterp.models.adapter import precise
 from cfinterp.models.hooking import Hook, Key
-from cfinterp.models.wiring import INPUTS, precise
+from cfinterp.models.wiring import INPUTS
 from cfinterp.tasks import Batch
 
 Circuit = Bool[Tensor, "writer reader"]

@@ -184,7 +184,7 @@ class Adapter:
         with self.passing(chunk, grad):
             if self.runs_directly():
                 if not (hooks or self.state.standing):
-                    return _at_least_float32(self.model.fused(self.model.checked(chunk)))
+                    return precise(self.model.fused(self.model.checked(chunk)))
                 if self.n_heads:
                     embedded = self.model.fused.read_in(self.model.checked(chunk))
                     return self.run_blocks(chunk, hooks, embedded)[0]
@@ -246,7 +246,7 @@ class Adapter:
             left.append(run_block(block, x, tap, watched, past(index) if past else None, only))  # type: ignore[arg-type]
             x, at = left[-1][0], at if only is None else torch.zeros_like(at)
         outputs = exact_product(net.ln_final(take(x, at)), net.read_out.weight.T)
-        return _at_least_float32(net.output_units(outputs)), left
+        return precise(net.output_units(outputs)), left
 
     def run_lens(
         self, chunk: Batch, hooks: Sequence[Hook], first: int = 0, **options: Any
@@ -273,7 +273,7 @@ class Adapter:
             "This model has no output at each token, so only its activations can be read. Load it "
             "with a language-modelling head to measure its outputs.",
         )
-        return _at_least_float32(outputs.reshape(*chunk.read_at.shape, -1))
+        return precise(outputs.reshape(*chunk.read_at.shape, -1))
 
     @property
     def _built_lens(self) -> Lens | None:
@@ -305,5 +305,6 @@ def apply_hooks(
     return activation
 
 
-def _at_least_float32(outputs: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+def precise(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """`x` in float32, or in float64 if it is already."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -43,7 +43,7 @@ class _Done(Exception):
 
 def examine(lens: Lens) -> Anatomy:
     """Check every site of every layer. No hook of the user's runs meanwhile."""
-    tokens = _some_tokens(lens, min(5, lens.cfg.n_ctx)).repeat(2, 1)
+    tokens = some_tokens(lens, lens.cfg.d_vocab, min(5, lens.cfg.n_ctx)).repeat(2, 1)
     tokens[1, -1] = tokens[1, 0]
     layers = range(lens.cfg.n_layers)
     names = [*SITES.values(), *(name for more in ALSO.values() for name in more), *WITNESSES]
@@ -77,7 +77,8 @@ def visible_keys(lens: Lens, anatomy: Anatomy, length: int) -> Bool[Tensor, "lay
     layers = range(lens.cfg.n_layers)
     names = [anatomy.hooks["pattern", layer] for layer in layers]
     flat = {hook: 0.0 for (site, _), hook in anatomy.hooks.items() if site == "q"}
-    seen = _run(lens, _some_tokens(lens, length), names, layers[-1], flat, lambda p: p.amax(1) > 0)
+    tokens = some_tokens(lens, lens.cfg.d_vocab, length)
+    seen = _run(lens, tokens, names, layers[-1], flat, lambda p: p.amax(1) > 0)
     return torch.cat([seen[name] for name in names])
 
 
@@ -145,10 +146,10 @@ def _close(found: Float[Tensor, "..."], expected: Float[Tensor, "..."] | None) -
     return bool((error <= tolerance * found.float().norm(dim=-1)).all())
 
 
-def _some_tokens(lens: Lens, length: int) -> Int[Tensor, "1 pos"]:
+def some_tokens(model: Any, d_vocab: int, length: int) -> Int[Tensor, "1 pos"]:
     """Ids from the middle of the vocabulary, where special tokens are rare."""
-    ids = (lens.cfg.d_vocab // 2 + torch.arange(length)) % lens.cfg.d_vocab
-    return ids[None].to(next(lens.parameters()).device)
+    ids = (d_vocab // 2 + torch.arange(length)) % d_vocab
+    return ids[None].to(next(model.parameters()).device)
 
 
 def _run(

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from cfinterp.errors import require
+from cfinterp.models.anatomy import some_tokens
 from cfinterp.models.lens import Lens
 
 LENGTH = 16
@@ -31,13 +32,12 @@ class Published(NamedTuple):
         try:
             config = model.config.get_text_config()
             length = min(LENGTH, getattr(config, "max_position_embeddings", LENGTH))
-            # Ids from the middle of the vocabulary, where special tokens are rare.
-            ids = (config.vocab_size // 2 + torch.arange(length)) % config.vocab_size
+            tokens = some_tokens(model, config.vocab_size, length)
             with torch.no_grad():
-                logits = model(input_ids=ids[None].to(model.device)).logits
+                logits = model(input_ids=tokens).logits
         except Exception:  # each model of images or of sound fails in its own way
             return None
-        return cls(ids[None], logits) if logits.isfinite().all() else None
+        return cls(tokens, logits) if logits.isfinite().all() else None
 
     def check(self, name: str, lens: Lens) -> None:
         """Refuse a lens whose logits are not these, up to rounding."""

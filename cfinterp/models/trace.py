@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from cfinterp.models.adapter import Adapter, apply_hooks
@@ -59,20 +59,18 @@ class Trace:
         hooks: Sequence[Hook],
         first: int = 0,
         *,
-        rows: Int[Tensor, " batch"] | slice = slice(None),
         copies: int = 1,
         grad: bool = False,
     ) -> Float[Tensor, "total ..."]:
         """The outputs under `hooks`, which see only the positions from `first` on.
 
-        `first` comes from `first_position`. The batch is `copies` of the chunk's `rows`, one copy
-        after another.
+        `first` comes from `first_position`. The batch is `copies` of the chunk, one after another.
         """
         adapter, layer = self.adapter, 0 if self.hooked else first_layer(h.key for h in hooks)
-        picked = torch.arange(len(self.chunk), device=self.outputs.device)[rows].repeat(copies)
+        picked = torch.arange(len(self.chunk), device=self.outputs.device).repeat(copies)
         chunk, known = self.chunk[picked], self._streams[layer]
 
-        def past(index: int, which: Any = rows) -> KeysValues:
+        def past(index: int, which: Any = slice(None)) -> KeysValues:
             keys, values = self._keys_values[index]
             return keys[which, :, :first], values[which, :, :first]
 

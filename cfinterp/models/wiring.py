@@ -16,7 +16,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from cfinterp.errors import InputError, require
-from cfinterp.models.adapter import Adapter
+from cfinterp.models.adapter import Adapter, precise
 from cfinterp.models.hooking import Hook, Key
 from cfinterp.models.model import Model
 from cfinterp.tasks import Batch
@@ -71,11 +71,6 @@ class Norm(NamedTuple):
 
     def _centre(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True) if self.centred else x
-
-
-def precise(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    """`x` in float32, or in float64 if it is already."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 class Wiring:

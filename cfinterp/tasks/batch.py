@@ -185,3 +185,11 @@ def take(
     """`values[b, at[b]]` for every prompt b: [batch, *reads, *rest]."""
     rows = torch.arange(len(at), device=at.device).reshape(-1, *[1] * (at.ndim - 1))
     return values[rows, at]
+
+
+def mean_of_first(
+    values: Float[Tensor, "batch n channel"], n: Int[Tensor, " batch"]
+) -> Float[Tensor, "batch channel"]:
+    """The mean of each prompt's first `n` examples."""
+    seen = torch.arange(values.shape[1], device=n.device) < n[:, None]
+    return values.where(seen[..., None], 0).sum(1) / n[:, None]

@@ -16,6 +16,7 @@ from cfinterp.hooks.alignment.objective import ROUNDING, differs
 from cfinterp.models import Adapter
 from cfinterp.stats import Estimate, bootstrap, estimate, ratio_interval
 from cfinterp.tasks import Batch
+from cfinterp.tasks.scoring import sum_over_reads
 
 AHEAD, DECISIVE = 0.05, 0.2
 """What a lead's interval must exceed. Fits vary by a few hundredths, which no interval covers."""
@@ -82,7 +83,7 @@ def _by_outputs(design: Design, base: Batch) -> Iterator[Row]:
 
     def distance(one: Shaped[Tensor, "..."], other: Shaped[Tensor, "..."]) -> Float[Tensor, " _"]:
         apart = (one - other).square().sum(-1) if one.is_floating_point() else one != other
-        return (apart * base.read_weights.cpu()).reshape(len(base), -1).sum(1)
+        return sum_over_reads(apart, base)
 
     for pair in itertools.combinations(answers, 2):
         one, other = (answers[name] for name in pair)

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,10 @@ from torch import Tensor
 
 from cfinterp import hooks
 from cfinterp.errors import InputError, require, require_choice
+from cfinterp.hooks.ablation import Replacements
+from cfinterp.hooks.interventions import intervening
+from cfinterp.hooks.sites import check_heads
+from cfinterp.models import Adapter
 from cfinterp.plots.explorer.content import Slider
 from cfinterp.plots.explorer.prompts import read_prompts
 from cfinterp.tasks import Batch, Task
@@ -106,21 +109,13 @@ def _with_each_head_ablated(
     model: Any, batch: Batch, others: Batch, by_position: bool
 ) -> Iterator[Float[Tensor, "setting ..."]]:
     """As `hooks.ablate(mode="mean")` for each head in turn, with one pass over `others` for all."""
-    totals: dict[int, Tensor] = {}
-    for part in hooks.stream(model, others, "z"):
-        totals = {layer: totals.get(layer, 0) + z.float().sum(0) for (_, layer), z in part.items()}
-    count = len(others) if by_position else int(others.real_tokens.sum())
-    for layer, total in totals.items():
-        means = (total if by_position else total.sum(0)) / count
-        for head, mean in enumerate(means.unbind(-2)):
-            site = hooks.Site("z", layer, head=head)
-            with hooks.intervene(model, site, partial(_filled_with, mean)):
-                outputs = hooks.predict(model, batch)
-            yield outputs
-
-
-def _filled_with(mean: Float[Tensor, "..."], z: Tensor, _: Batch) -> Float[Tensor, "..."]:
-    return mean.to(z).expand_as(z)
+    adapter = Adapter(model)
+    sites = [hooks.Site("z", layer, head=head) for layer, head in check_heads(adapter, None)]
+    means = Replacements(adapter, sites, "mean", others, by_position)
+    for site in sites:
+        with intervening(adapter, [means.at(site)]):
+            outputs = hooks.predict(model, batch)
+        yield outputs
 
 
 def _shaped_like(own: Shaped[Tensor, "1 ..."], name: str, given: Any) -> Shaped[Tensor, "..."]:

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from cfinterp.causal import Graph
-from cfinterp.tasks.batch import take
+from cfinterp.tasks.batch import mean_of_first, take
 from cfinterp.tasks.graphs.declaration import Declaration
 from cfinterp.tasks.graphs.linear import Equation
 
@@ -55,7 +55,7 @@ def new_example_rivals(declared: Declaration, linear: list[Equation] | None) -> 
     ignores_graph = Graph(
         naive_slope=partial(_naive_slope, declared),
         naive_intercept=lambda naive_slope, examples, n: (
-            y(_mean(examples, n)) - naive_slope * (x(_mean(examples, n)) - centre)
+            y(mean_of_first(examples, n)) - naive_slope * (x(mean_of_first(examples, n)) - centre)
         ),
         answer=lambda naive_slope, naive_intercept, value: (
             naive_slope * (value - centre) + naive_intercept
@@ -202,13 +202,6 @@ def _naive_slope(
     survey = declared.stack(declared.survey, declared.observed)
     survey = survey - survey.mean(1, keepdim=True)
     typical = (x(survey) * survey).mean((0, 1)).to(examples)
-    centred = examples - _mean(examples, n)[:, None]
-    moments = n[:, None] * _mean(x(centred) * centred, n) + typical
+    centred = examples - mean_of_first(examples, n)[:, None]
+    moments = n[:, None] * mean_of_first(x(centred) * centred, n) + typical
     return y(moments) / x(moments).clamp_min(1e-30)
-
-
-def _mean(
-    values: Float[Tensor, "batch n node"], n: Int[Tensor, " batch"]
-) -> Float[Tensor, "batch node"]:
-    seen = torch.arange(values.shape[1], device=n.device) < n[:, None]
-    return values.where(seen[..., None], 0).sum(1) / n[:, None]

@@ -111,20 +111,19 @@ class GraphTask(GraphWorlds):
 
         `interventional` needs the true parameters, so your own prompts do not have it.
         """
-
-        def answer(algorithm: Graph) -> Tensor:
-            return algorithm.run(batch.latents)[algorithm.answer]
-
         found = {}
         if self._linear is not None:
-            found["bayes"] = answer(next(iter(self._derived.values())))
+            found["bayes"] = self._bayes(batch)
         if all(name in batch.latents for name, root in self.graph.roots.items() if root.shared):
             found["interventional"] = interventional_mean(self.declared, batch)
-        found["ignores_graph"] = answer(self._derived["ignores_graph"])
+        found["ignores_graph"] = _answer(self._derived["ignores_graph"], batch)
         if self._prompts.indexed:
             outcomes = [batch.latents[f"{name}_z"] for name in self.declared.outcomes]
             found["factual"] = torch.cat(outcomes, 1)
         return found
+
+    def _bayes(self, batch: Batch) -> Float[Tensor, "batch outcome"]:
+        return _answer(next(iter(self._derived.values())), batch)
 
     def evaluate(
         self, predictor: Predictor, size: int = 1024, seed: int = 0, n: int | None = None
@@ -151,7 +150,7 @@ class GraphTask(GraphWorlds):
             true = self._standardised(other.targets - batch.targets)
             moves = {"slope": predictor(other) - predictions["model"]}
             if "bayes" in predictions:
-                moves["bayes_slope"] = self.references(other)["bayes"] - predictions["bayes"]
+                moves["bayes_slope"] = self._bayes(other) - predictions["bayes"]
             for name, move in moves.items():
                 along = (self._standardised(move) * true).sum(1)
                 figures[name] = estimate(ratio_interval(along, true.square().sum(1)))
@@ -193,3 +192,7 @@ class GraphTask(GraphWorlds):
     ) -> Float[Tensor, "*batch outcome"]:
         scales = (scale for _, scale in self.spec.output_units)
         return torch.stack([c / s for c, s in zip(changes.unbind(-1), scales, strict=True)], -1)
+
+
+def _answer(algorithm: Graph, batch: Batch) -> Float[Tensor, "batch outcome"]:
+    return algorithm.run(batch.latents)[algorithm.answer]

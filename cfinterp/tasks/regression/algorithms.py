@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from cfinterp.causal import Graph
-from cfinterp.tasks.batch import take
+from cfinterp.tasks.batch import mean_of_first, take
 from cfinterp.tasks.regression.mechanisms import Mechanism
 from cfinterp.tasks.regression.posterior import posterior_slope
 
@@ -54,7 +54,9 @@ def rival_algorithms(
         ),
         "residual": Graph(
             **slope,
-            means=lambda x, y, n: torch.stack([_mean(x, n), _mean(unsquashed(y), n)], 1),
+            means=lambda x, y, n: torch.stack(
+                [mean_of_first(x, n), mean_of_first(unsquashed(y), n)], 1
+            ),
             centred_noise=lambda slope, means, x, y, z: (
                 unsquashed(take(y, z)) - means[:, 1] - slope * (take(x, z) - means[:, 0])
             ),
@@ -71,10 +73,3 @@ def _example(
     z: Int[Tensor, " batch"],
 ) -> Float[Tensor, "batch 2 channel"]:
     return torch.stack([take(x, z), take(y, z)], 1)
-
-
-def _mean(
-    values: Float[Tensor, "batch n channel"], n: Int[Tensor, " batch"]
-) -> Float[Tensor, "batch channel"]:
-    seen = torch.arange(values.shape[1], device=n.device) < n[:, None]
-    return values.where(seen[..., None], 0).sum(1) / n[:, None]
