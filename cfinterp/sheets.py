@@ -18,32 +18,43 @@ Row = tuple[int, list[str]]
 
 
 class Sheet:
-    """A file's rows, from its header or first row of data on. Cells stay text until asked for."""
+    """A file's rows, from its header or first row of data on. Cells stay text until asked for.
+
+    A short row of numbers at the top is data, unless the file `has_header`.
+    """
 
     def __init__(
-        self, path: Path, max_bytes: int, separators: str = "\t;|, ", keep_spaces: bool = False
+        self,
+        path: Path,
+        max_bytes: int,
+        separators: str = "\t;|, ",
+        keep_spaces: bool = False,
+        has_header: bool = False,
     ) -> None:
-        self._keep_spaces = keep_spaces
+        self._keep_spaces, self._has_header = keep_spaces, has_header
         self.path, self._text = path, read_text(path, max_bytes)
         require("\0" not in self._text, f"{path} is not a text file. Save it as CSV in UTF-8.")
         declared = re.match(r"sep=(.)\n", self._text)
         self._skip = int(bool(declared))
         self._marks: dict[str, int] = {}
         self._commas_are_decimal = False
-        self.separator, self.width = separators[0], 1
+        self.separator, self.width, self._widest = separators[0], 1, 1
         for separator in declared[1] if declared else separators:
             sample = [cells for _, cells in itertools.islice(self._split(separator), 40)]
             require(sample, f"{path} has no rows. Check that it was saved.")
             if max(statistics.multimode(map(len, sample))) > 1:
-                filled = (sum(map(bool, cells)) for cells in sample)
+                filled = [sum(map(bool, cells)) for cells in sample]
                 self.separator, self.width = separator, max(statistics.multimode(filled))
+                self._widest = max(filled)
                 break
 
     def __iter__(self) -> Iterator[Row]:
         def is_title(row: Row) -> bool:
             filled = [cell for cell in row[1] if cell]
-            few = len(filled) == 1 < self.width or (len(filled) == 2 and self.width > 4)
-            return few and any(parse_number(cell) is None for cell in filled)
+            few = len(filled) == 1 < self.width or (
+                len(filled) == 2 < self.width and self._widest > 4
+            )
+            return few and (self._has_header or any(parse_number(cell) is None for cell in filled))
 
         return itertools.dropwhile(is_title, self._split(self.separator))
 

@@ -35,7 +35,7 @@ class Cells:
         elif path.suffix.lower() in (".parquet", ".pq"):
             self.table = _as_text(_read_parquet(path))
         else:
-            self.sheet = Sheet(path, MAX_BYTES, "\t;|,")
+            self.sheet = Sheet(path, MAX_BYTES, "\t;|,", has_header=True)
             rows = iter(self.sheet)
             header = next(rows, (0, []))[1]
             body = dict(

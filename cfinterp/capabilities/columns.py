@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 METADATA = re.compile(
     r"\b(id|idx|index|rank|year|date(?! understanding)|size|params?|parameters?|tokens|unnamed"
-    r"|metadata|[a-z]?flops?|compute|co2|cost|price|latency|throughput|seed|steps?|epochs?|stderr"
+    r"|metadata|[a-z]?flops?|compute|co2|cost|price|latency|throughput|epochs?|stderr"
+    r"|seed(?! bench)|(?<!multi )steps?"
     r"|likes|hearts|downloads|votes|(context|seq|sequence|max) (len|length|window))\b"
 )
 SUMMARY = re.compile(r"\b(model_|overall_)?(avg|average|mean|total)(_score)?\b")

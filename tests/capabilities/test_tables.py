@@ -107,3 +107,18 @@ def test_published_tables_give_their_benchmarks_alone(test_data):
     )
     names = capabilities.read_table(test_data / "leaderboard/huggingface_v2.csv").benchmarks
     assert [name.endswith("_normalized_score") for name in names] == [True] * 6
+
+
+@pytest.mark.parametrize("title", ["Leaderboard,exported today,,,,", "2024,,,,,"])
+def test_a_title_above_a_sparse_table(tmp_path, title):
+    rows = [title, "base,a,b,c,d,e", "x,1,2,3,4,5", *["y,1,2,3,,"] * 4]
+    (file := tmp_path / "t.csv").write_text("\n".join(rows))
+    table = capabilities.read_table(file)
+    assert (table.benchmarks, table.rows, table.incomplete) == (list("abcde"), 5, 4)
+
+
+def test_benchmarks_whose_names_hold_a_word_of_metadata():
+    scores, others = ["SEED-Bench", "Multi-step Arithmetic"], ["random_seed", "Training steps"]
+    table = pd.DataFrame({"base": ["a", "b"]} | {name: [20.5, 30.0] for name in scores + others})
+    found = capabilities.read_table(table)
+    assert (found.benchmarks, list(found.skipped)) == (scores, others)

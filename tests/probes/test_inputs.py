@@ -199,3 +199,21 @@ def test_labels_for_other_positions_than_the_features_are_named():
             probes.fit(acts, {"y": labels})
     assert probes.fit(acts, {"y": x[..., 0]})["score"][0] > 0.99
     assert probes.fit(acts, {"y": x[:, :1, :3]})["score"][0] < 0.5
+
+
+def test_a_quantity_that_reaches_minus_100_keeps_its_rows():
+    def fitted(values):
+        with pytest.warns(UserWarning) as said:
+            return probes.fit(X, {"y": values})["score"][0], [str(each.message) for each in said]
+
+    signs = np.sign(X[:, 0])
+    score, said = fitted(100 * signs)
+    assert score == pytest.approx(fitted(signs)[0], abs=1e-4)
+    assert "-100, which is regressed on" in said[0]
+    assert "have the label -100" in fitted(np.where(signs > 0, CLASSES, -100.0))[1][0]
+
+
+def test_a_ratio_of_counts_may_pass_1():
+    top, bottom = torch.tensor([2, 1, 3] * 20).view(-1, 1, 1), torch.ones(60, 1, 1)
+    value, low, high = interval(probes.Metric(), [top, bottom], 0).flatten().tolist()
+    assert 1 < low < value == pytest.approx(2) and high > 2

@@ -60,7 +60,7 @@ def interval(metric: Metric, sums: list[Tensor], seed: int) -> Float[Tensor, "3 
     top, bottom = sums[:2]
     return (
         ratio_interval(top, bottom, seed)
-        if top.is_floating_point()
+        if top.is_floating_point() or (top > bottom).any()
         else proportion_interval(top, bottom)
     )
 

@@ -93,7 +93,7 @@ def without_ignored(
     kept = mask
     for name, values in named:
         array = by_row(f"The target {name!r}", values, mask)
-        if array.size > len(array) or (array.dtype.kind == "f" and not _few_and_whole(array)):
+        if array.size > len(array) or (array.dtype.kind == "f" and not _class_numbers(array)):
             continue
         marked = torch.tensor(pd.Index(array.ravel()).isin([IGNORE, str(IGNORE)]))
         marked = marked.view(mask.shape) & mask
@@ -167,6 +167,11 @@ def read_target(target: str, values: Any, mask: Bool[Tensor, "batch ..."]) -> Ta
 
 def _few_and_whole(values: np.ndarray) -> bool:
     return bool((values == values.round()).all()) and len(np.unique(values)) <= FEW_VALUES
+
+
+def _class_numbers(values: np.ndarray) -> bool:
+    """Whether floats look like classes and -100, and not like a quantity that reaches -100."""
+    return _few_and_whole(values) and bool((abs(values[values != IGNORE]) < FEW_VALUES).all())
 
 
 def warn_of_spellings(name: str, classes: Iterable[Any]) -> None:
