@@ -209,10 +209,15 @@ def _heads(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> Non
             "positions restart after the delimiter or N is fixed. "
             "The model did not have to find the alignment."
         )
+    lengths = f"N is {task.n_max} here."
+    if task.n_min < task.n_max:
+        lengths = (
+            f"N varies from {task.n_min} to {task.n_max} here, so that looking back a fixed distance "
+            "cannot pass for alignment."
+        )
     report.section(
         "What the heads do",
-        f"The attention of the tokens that predict counterfactual values. N varies from {task.n_min} "
-        f"to {task.n_max} here, so that looking back a fixed distance cannot pass for alignment. "
+        f"The attention of the tokens that predict counterfactual values. {lengths} "
         f"Scores and ablations use {size:,} such prompts.",
         plots.heatmap(
             scores.assign(kind=scores["kind"].map(score_name)),
