@@ -13,7 +13,7 @@ from emulated_device import emulate
 
 from cfinterp.devices import seeded
 from cfinterp.models import Model, ModelConfig, load_pretrained
-from cfinterp.tasks import Regression, Repeat
+from cfinterp.tasks import Regression, Repeat, registry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -66,6 +66,12 @@ def random_model():
         return model
 
     return build
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """Forgets the tasks that the test registers."""
+    monkeypatch.setattr(registry, "_TASKS", dict(registry._TASKS))
 
 
 @pytest.fixture

@@ -37,8 +37,7 @@ STUDIES = {
 
 
 @pytest.fixture
-def plugin(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "_TASKS", dict(registry._TASKS))
+def plugin(tmp_path, monkeypatch, own_registry):
     monkeypatch.setattr(registry, "_PLUGINS", [])
     monkeypatch.setattr(tasks.GraphTask, "training_options", lambda task: TINY)
     (file := tmp_path / "ward.py").write_text(PLUGIN)

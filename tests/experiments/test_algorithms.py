@@ -13,6 +13,7 @@ from cfinterp.hooks import Site
 from cfinterp.hooks.alignment.fitting import Recipe
 from cfinterp.stats import Estimate
 
+pytestmark = pytest.mark.usefixtures("own_registry")
 INDEX = {"n": 16, "quick": True, "positions": "index"}
 
 

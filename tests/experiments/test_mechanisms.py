@@ -41,6 +41,11 @@ def test_the_noise_is_found_after_the_fetch(run):
     assert table.loc["noise", "layer"] > table.loc["fetch_y", "layer"]
 
 
+def test_no_noise_is_found_in_an_untrained_model(run):
+    table = experiments.compare_runs([run.untrained()], **SMALL).table.set_index("part")
+    assert not table.loc["noise", "found"]
+
+
 @pytest.mark.parametrize(("held", "share"), [("v", 1), ("qk", 0)])
 def test_the_route_of_x_where_only_one_is_open(run, held, share):
     base = run.task.sample(16, 0, 4)

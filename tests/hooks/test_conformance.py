@@ -241,7 +241,12 @@ def test_models_of_other_shapes_are_refused_for_what_they_are(tmp_path, hugging_
     )
     with pytest.raises(InputError, match="encoder-decoder"):
         hooks.collect(lens, TOKENS)
-    _, lens = save(tmp_path / "mamba", hugging_face_folder("llama"), "MambaForCausalLM")
+    plain, lens = save(tmp_path / "mamba", hugging_face_folder("llama"), "MambaForCausalLM")
     assert len(hooks.collect(lens, TOKENS)) == 2
+    layout = Layout("MambaForCausalLM", {}, "backbone.layers", {"resid_post": ">"})
+    expected = run_plain(plain, layout, "resid_post", lambda x: x.roll(1, 0))
+    with hooks.intervene(lens, hooks.Site("resid_post", 0), lambda x, _: x.roll(1, 0)):
+        close(hooks.predict(lens, TOKENS), expected)
+    assert not torch.allclose(hooks.predict(lens, TOKENS), expected, atol=1e-3)
     with pytest.raises(InputError, match="no heads"):
         hooks.head_scores(lens, TOKENS)

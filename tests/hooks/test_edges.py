@@ -347,6 +347,7 @@ def test_attribution_works_in_inference_mode(regression):
     [
         ("BertForMaskedLM", {}, "normalise the stream itself"),
         ("Gemma2ForCausalLM", {"num_key_value_heads": 2, "head_dim": 8}, "rescales the sum"),
+        ("GraniteForCausalLM", {"residual_multiplier": 0.5}, "plain sum"),
     ],
 )
 def test_a_stream_that_is_no_sum_is_refused(tmp_path, hugging_face_folder, cls, options, words):
@@ -355,6 +356,24 @@ def test_a_stream_that_is_no_sum_is_refused(tmp_path, hugging_face_folder, cls, 
         hooks.attribute(lens, PAIRS, metric)
     with pytest.raises(InputError, match=words):
         hooks.faithfulness(lens, PAIRS, ["m0"], metric)
+
+
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [
+        ("MistralForCausalLM", {"num_key_value_heads": 2, "sliding_window": 3}),
+        ("GemmaForCausalLM", {"num_key_value_heads": 2, "head_dim": 8}),
+        ("GPTJForCausalLM", {"rotary_dim": 4}),
+        ("FalconForCausalLM", {}),
+    ],
+)
+def test_a_circuit_of_nodes_equals_resampling_the_rest(tmp_path, hugging_face_folder, cls, options):
+    _, lens = build(tmp_path, hugging_face_folder("llama"), cls, **options)
+    nodes = ["a0.0", "a0.2", "a0.3", "m0", "a1.0", "a1.1", "a1.3"]
+    with hooks.ablate(lens, [(0, 1), (1, 2)], mlps=[1], mode="resample", reference=PAIRS.source):
+        expected = metric(hooks.predict(lens, PAIRS.base)).mean().item()
+    found = hooks.faithfulness(lens, PAIRS, nodes, metric, random=0)
+    assert found.value.value == pytest.approx(expected, abs=1e-4) != found.full.value
 
 
 def test_half_precision_gives_about_the_same_scores(pretrained):

@@ -154,6 +154,18 @@ def test_the_bundled_run_follows_the_encoding_and_not_the_probe():
         moved(bank.get("coin"), [0.0, 1.0])
 
 
+def test_only_erasing_the_true_variable_takes_away_the_index_slope():
+    run, site = cfinterp.load("regression", device="cpu"), Site("resid_post", 3, "query")
+    seen = run.task.sample(1024, 1, n=16)
+    noise = seen.latents["u_z_minus_theta"]
+
+    def slope(values):
+        with hooks.erase(run.model, hooks.encoding(run.model, seen, values, site)):
+            return run.evaluate(256, n=16)["slope"].value
+
+    assert slope(noise) < 0.3 and min(slope(noise.roll(k, 0)) for k in (1, 2, 3)) > 0.6
+
+
 def test_an_alignment_steers_and_erases_at_its_own_sites(regression):
     model, task = regression
     pairs = causal.swaps(task, "abduct", "noise", 32, n=3)

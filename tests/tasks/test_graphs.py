@@ -28,11 +28,7 @@ CLINIC = Graph(  # a hidden confounder, discrete roots, a non-linear mechanism a
     pulse=lambda b, dose, frailty, smoker: 70 + b * dose + 3 * frailty + 4 * smoker,
     cost=lambda level, ward, age: 1000 * level + 100 * ward + age,
 )
-
-
-@pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_TASKS", dict(registry._TASKS))
+pytestmark = pytest.mark.usefixtures("own_registry")
 
 
 def clinic(graph=CLINIC, **options):

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from cfinterp import InputError, tasks
-from cfinterp.tasks import registry
 
 NAMES = ["regression", "repeat", "gridworld", "sde", "confounder"]
 
@@ -49,7 +48,7 @@ def test_a_huge_sample_is_refused_before_it_is_made():
         tasks.Regression().sample(10**12)
 
 
-def test_a_task_arrives_by_entry_point(tmp_path, monkeypatch):
+def test_a_task_arrives_by_entry_point(tmp_path, monkeypatch, own_registry):
     (tmp_path / "lab.py").write_text(
         "from cfinterp.tasks import Repeat\nclass Echo(Repeat):\n    name = 'echo'\n"
     )
@@ -57,7 +56,6 @@ def test_a_task_arrives_by_entry_point(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Name: lab\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[cfinterp.tasks]\necho = lab:Echo\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(registry, "_TASKS", dict(registry._TASKS))
     assert type(tasks.make("echo", n_max=5)).__name__ == "Echo"
 
 
