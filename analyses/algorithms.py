@@ -8,9 +8,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 import cfinterp
-from analyses import _algorithm_words as words
-from analyses._study import NameOrModel, launch, run_study
-from analyses._subject import ModelOptions, open_run, run_report
+from analyses._reports import algorithm_words as words
+from analyses._reports.study import NameOrModel, launch, run_study
+from analyses._reports.subject import ModelOptions, open_run, run_report
 from cfinterp import experiments, plots
 from cfinterp.commands import announce
 from cfinterp.errors import require_choice

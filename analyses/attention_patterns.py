@@ -11,11 +11,11 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from analyses._glossary import score_name
-from analyses._introduction import token_row
-from analyses._study import NameOrModel, StudyOptions, launch, run_study
-from analyses._subject import Subject, open_subject, require_heads
-from analyses._words import figure_of, head_name, heads_of, named_heads
+from analyses._reports.glossary import score_name
+from analyses._reports.introduction import token_row
+from analyses._reports.study import NameOrModel, StudyOptions, launch, run_study
+from analyses._reports.subject import Subject, open_subject, require_heads
+from analyses._reports.words import figure_of, head_name, heads_of, named_heads
 from cfinterp import hooks, plots
 from cfinterp.commands import announce
 from cfinterp.errors import require

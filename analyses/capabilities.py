@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import tyro
 
-from analyses._capability_views import (
+from analyses._reports.capability_views import (
     draw_evidence,
     draw_graphs,
     draw_scaling,
@@ -19,7 +19,7 @@ from analyses._capability_views import (
     draw_subspaces,
     introduce,
 )
-from analyses._study import StudyOptions, launch, run_study
+from analyses._reports.study import StudyOptions, launch, run_study
 from cfinterp import capabilities, plots
 from cfinterp.commands import announce
 from cfinterp.errors import require

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from analyses._circuit_views import draw_interchange
-from analyses._edge_circuit import edge_circuit, measure_on_variable
-from analyses._head_circuit import head_circuit
-from analyses._study import NameOrModel, launch, run_study
-from analyses._subject import ModelOptions, Subject, open_subject, require_causal
-from analyses._text_pairs import open_pairs
-from analyses._words import figure_of
+from analyses._reports.circuit_views import draw_interchange
+from analyses._reports.edge_circuit import edge_circuit, measure_on_variable
+from analyses._reports.head_circuit import head_circuit
+from analyses._reports.study import NameOrModel, launch, run_study
+from analyses._reports.subject import ModelOptions, Subject, open_subject, require_causal
+from analyses._reports.text_pairs import open_pairs
+from analyses._reports.words import figure_of
 from cfinterp import hooks, metrics, plots, tasks
 from cfinterp.commands import announce
 from cfinterp.errors import require

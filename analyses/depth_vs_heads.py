@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from analyses._comparison import TaskOptions as Options
-from analyses._comparison import Variant, base_config, comparison
-from analyses._mechanisms import explain
-from analyses._study import launch, run_study
-from analyses._verdicts import (
+from analyses._reports.comparison import TaskOptions as Options
+from analyses._reports.comparison import Variant, base_config, comparison
+from analyses._reports.mechanisms import explain
+from analyses._reports.study import launch, run_study
+from analyses._reports.verdicts import (
     BANDS,
     claim,
     contrast,

@@ -9,10 +9,10 @@ from typing import Any
 import pandas as pd
 
 import cfinterp
-from analyses._glossary import score_name
-from analyses._study import NameOrModel, StudyOptions, launch, run_study
-from analyses._subject import open_run, run_report, train_quick
-from analyses._words import listed, predictor_name
+from analyses._reports.glossary import score_name
+from analyses._reports.study import NameOrModel, StudyOptions, launch, run_study
+from analyses._reports.subject import open_run, run_report, train_quick
+from analyses._reports.words import listed, predictor_name
 from cfinterp import experiments, plots
 from cfinterp.errors import require
 

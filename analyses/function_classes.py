@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from analyses._comparison import Options, Variant, base_config, comparison
-from analyses._study import launch, run_study
-from analyses._verdicts import (
+from analyses._reports.comparison import Options, Variant, base_config, comparison
+from analyses._reports.study import launch, run_study
+from analyses._reports.verdicts import (
     BANDS,
     claim,
     contrast,

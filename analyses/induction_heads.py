@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from analyses._glossary import score_name
-from analyses._head_sets import STRONG, report_feeders, report_together
-from analyses._story import tell
-from analyses._study import NameOrModel, launch, run_study
-from analyses._subject import ModelOptions, Subject, open_subject, require_causal
-from analyses._words import (
+from analyses._reports.glossary import score_name
+from analyses._reports.head_sets import STRONG, report_feeders, report_together
+from analyses._reports.story import tell
+from analyses._reports.study import NameOrModel, launch, run_study
+from analyses._reports.subject import ModelOptions, Subject, open_subject, require_causal
+from analyses._reports.words import (
     figure_of,
     head_name,
     heads_of,

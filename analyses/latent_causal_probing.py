@@ -7,10 +7,17 @@ from typing import Any, Literal
 import pandas as pd
 
 import cfinterp
-from analyses._mediation_views import QUESTION, TERMS, draw_curves, draw_final, draw_maps, draw_twin
-from analyses._study import NameOrModel, StudyOptions, launch, run_study
-from analyses._subject import open_run, run_report
-from analyses._words import report_behaviour
+from analyses._reports.mediation_views import (
+    QUESTION,
+    TERMS,
+    draw_curves,
+    draw_final,
+    draw_maps,
+    draw_twin,
+)
+from analyses._reports.study import NameOrModel, StudyOptions, launch, run_study
+from analyses._reports.subject import open_run, run_report
+from analyses._reports.words import report_behaviour
 from cfinterp import experiments, plots
 from cfinterp.commands import announce
 from cfinterp.errors import require

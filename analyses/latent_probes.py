@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from analyses._study import NameOrModel, launch, run_study
-from analyses._subject import ModelOptions, open_run, run_report
-from analyses._words import figure_of
+from analyses._reports.study import NameOrModel, launch, run_study
+from analyses._reports.subject import ModelOptions, open_run, run_report
+from analyses._reports.words import figure_of
 from cfinterp import experiments, plots
 from cfinterp.commands import announce
 

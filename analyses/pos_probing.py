@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analyses._introduction import token_row
-from analyses._study import NameOrModel, StudyOptions, launch, run_study
-from analyses._subject import open_subject
-from analyses._words import figure_of
+from analyses._reports.introduction import token_row
+from analyses._reports.study import NameOrModel, StudyOptions, launch, run_study
+from analyses._reports.subject import open_subject
+from analyses._reports.words import figure_of
 from cfinterp import experiments, hooks, plots, probes
 from cfinterp.commands import announce
 from cfinterp.errors import require

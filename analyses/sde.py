@@ -8,10 +8,16 @@ import pandas as pd
 import torch
 
 import cfinterp
-from analyses._glossary import score_name
-from analyses._study import NameOrModel, StudyOptions, launch, run_study
-from analyses._subject import open_run, run_report
-from analyses._words import figure_of, head_name, named_heads, predictor_name, warn_if_fragile
+from analyses._reports.glossary import score_name
+from analyses._reports.study import NameOrModel, StudyOptions, launch, run_study
+from analyses._reports.subject import open_run, run_report
+from analyses._reports.words import (
+    figure_of,
+    head_name,
+    named_heads,
+    predictor_name,
+    warn_if_fragile,
+)
 from cfinterp import experiments, hooks, plots
 from cfinterp.commands import announce
 from cfinterp.errors import require

@@ -10,6 +10,16 @@ class InputError(ValueError):
     """Input that cannot be used. The message names the cause and the remedy."""
 
 
+class NotASum(InputError):
+    """The model's residual stream is no plain sum, so that it has no edges."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            "Edge circuits need a residual stream that is a plain sum of the embedding, the heads "
+            f"and the MLPs, and {reason}. `hooks.patch` and `hooks.path_patch` do not."
+        )
+
+
 class DivergenceError(RuntimeError):
     """Training stopped because the loss blew up. The last good checkpoint is kept."""
 

@@ -12,7 +12,7 @@ from cfinterp.devices import seeded
 from cfinterp.errors import require, require_choice
 from cfinterp.hooks import Site
 from cfinterp.hooks.alignment.swapping import places, swapped, vectors
-from cfinterp.hooks.sites import check_site
+from cfinterp.hooks.core.sites import check_site
 from cfinterp.models import Adapter, Model
 from cfinterp.models.hooking import Hook
 from cfinterp.tasks import Batch, Task

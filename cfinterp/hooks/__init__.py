@@ -1,26 +1,26 @@
 """Reading and changing a model's activations. Everything here takes any TransformerLens model."""
 
-from cfinterp.hooks.ablation import ablate, ablation_sweep
 from cfinterp.hooks.alignment.align import Alignments, align, align_sweep
 from cfinterp.hooks.alignment.joint import swap_score
 from cfinterp.hooks.alignment.result import Alignment
-from cfinterp.hooks.attribution import attribute
-from cfinterp.hooks.circuits import circuit_paths, find_circuit, find_core, resample_heads
-from cfinterp.hooks.collection import collect, stream
-from cfinterp.hooks.decay import attention_decay
-from cfinterp.hooks.descriptions import describe_attention
-from cfinterp.hooks.encodings import Encoding, encoding
-from cfinterp.hooks.faithful import Faithfulness, faithfulness, find_edges
-from cfinterp.hooks.interchanges import interchange
-from cfinterp.hooks.interventions import intervene, predict
-from cfinterp.hooks.patching import patch
-from cfinterp.hooks.paths import path_patch
-from cfinterp.hooks.roles import head_roles
-from cfinterp.hooks.scores import head_scores
-from cfinterp.hooks.sites import Site
-from cfinterp.hooks.steering import erase, steer
-from cfinterp.hooks.texts import read_pairs, text_pairs
-from cfinterp.hooks.words import word_vectors
+from cfinterp.hooks.attention.decay import attention_decay
+from cfinterp.hooks.attention.descriptions import describe_attention
+from cfinterp.hooks.attention.roles import head_roles
+from cfinterp.hooks.attention.scores import head_scores
+from cfinterp.hooks.core.collection import collect, stream
+from cfinterp.hooks.core.interventions import intervene, predict
+from cfinterp.hooks.core.sites import Site
+from cfinterp.hooks.edges.attribution import attribute
+from cfinterp.hooks.edges.faithful import Faithfulness, faithfulness, find_edges
+from cfinterp.hooks.patching.ablation import ablate, ablation_sweep
+from cfinterp.hooks.patching.circuits import circuit_paths, find_circuit, find_core, resample_heads
+from cfinterp.hooks.patching.interchanges import interchange
+from cfinterp.hooks.patching.patch import patch
+from cfinterp.hooks.patching.paths import path_patch
+from cfinterp.hooks.steering.encodings import Encoding, encoding
+from cfinterp.hooks.steering.steer import erase, steer
+from cfinterp.hooks.texts.pairs import read_pairs, text_pairs
+from cfinterp.hooks.texts.words import word_vectors
 
 __all__ = [
     "Alignment",

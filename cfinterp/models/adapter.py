@@ -10,17 +10,17 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from cfinterp.errors import require
-from cfinterp.models.anatomy import Anatomy, examine, visible_keys
 from cfinterp.models.direct import KeysValues, run_block
 from cfinterp.models.fused import FusedTransformer
-from cfinterp.models.guard import reads_own_tokens
 from cfinterp.models.hooking import READ_ONLY, SITES, Hook, Key, hook_name, state_of, users_hooks
-from cfinterp.models.lens import Lens, evaluating
 from cfinterp.models.model import Model
 from cfinterp.models.products import fast_products
 from cfinterp.models.prompts import Prompts, check_tokens, read_tokens, token_batch
 from cfinterp.models.read_in import exact_product
-from cfinterp.models.resuming import unembedding_only
+from cfinterp.models.seam.anatomy import Anatomy, examine, visible_keys
+from cfinterp.models.seam.guard import reads_own_tokens
+from cfinterp.models.seam.lens import Lens, evaluating
+from cfinterp.models.seam.resuming import unembedding_only
 from cfinterp.tasks import Batch, Pairs
 from cfinterp.tasks.batch import take
 

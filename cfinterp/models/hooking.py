@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from cfinterp.errors import require
-from cfinterp.models.lens import Lens, modules_of
 from cfinterp.models.prompts import padding_mask
+from cfinterp.models.seam.lens import Lens, modules_of
 from cfinterp.tasks import Batch
 
 SITES = {

@@ -12,13 +12,13 @@ from cfinterp.devices import seeded
 from cfinterp.errors import InputError, require
 from cfinterp.models.config import ModelConfig
 from cfinterp.models.fused import FusedTransformer
-from cfinterp.models.guard import Guard, edited_biases, fed, guard_of, protect, synchronise
 from cfinterp.models.hooking import attached, state_of, users_hooks
-from cfinterp.models.lens import Lens, build_lens
 from cfinterp.models.prompts import check_tokens
 from cfinterp.models.read_in import position_ids, token_ids
 from cfinterp.models.recurrent import FusedRecurrent
-from cfinterp.models.standalone import standalone
+from cfinterp.models.seam.guard import Guard, edited_biases, fed, guard_of, protect, synchronise
+from cfinterp.models.seam.lens import Lens, build_lens
+from cfinterp.models.seam.standalone import standalone
 from cfinterp.tasks import Batch, Spec
 
 
@@ -42,7 +42,7 @@ class Model(nn.Module):
         with state.lock:
             if (lens := self.built_lens) is None:
                 if isinstance(self.fused, FusedRecurrent):
-                    from cfinterp.models.recurrent_lens import HookedRecurrent  # a slow import
+                    from cfinterp.models.seam.recurrent_lens import HookedRecurrent  # a slow import
 
                     lens = HookedRecurrent(self.fused)
                 else:

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from cfinterp.errors import InputError, require
-from cfinterp.models.lens import Lens
+from cfinterp.models.seam.lens import Lens
 from cfinterp.tasks import Batch, Pairs
 
 Prompts = Batch | Pairs | Shaped[Tensor, "..."] | str | Iterable[Any]

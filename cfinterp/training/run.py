@@ -14,7 +14,7 @@ from torch import Tensor
 from cfinterp.devices import Device, resolve_device
 from cfinterp.errors import InputError, require, unknown
 from cfinterp.models import Adapter, Model
-from cfinterp.models.guard import synchronise
+from cfinterp.models.seam.guard import synchronise
 from cfinterp.stats import UNDEFINED, Estimate
 from cfinterp.tasks import Batch, Task
 from cfinterp.training.config import Config

@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from cfinterp.devices import Device, full_precision, has_fast_bfloat16, resolve_device, seeded
 from cfinterp.errors import InputError, require
 from cfinterp.models import Model
-from cfinterp.models.gradients import clear_lens_gradients, collect_lens_gradients
 from cfinterp.models.products import keep_freed_memory
 from cfinterp.models.recurrent import cudnn_precision
+from cfinterp.models.seam.gradients import clear_lens_gradients, collect_lens_gradients
 from cfinterp.stats import Estimate
 from cfinterp.tasks import Batch
 from cfinterp.training.compiling import Forward, compiled

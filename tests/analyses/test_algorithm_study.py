@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 import cfinterp
-from analyses import _algorithm_words as words
 from analyses import algorithms
+from analyses._reports import algorithm_words as words
 from cfinterp import causal, experiments, hooks
 from cfinterp.stats import Estimate
 

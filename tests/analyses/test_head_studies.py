@@ -26,7 +26,7 @@ def test_the_default_report_finds_an_abduction_head(study, open_report):
 
 
 def test_the_index_slope_tells_the_lookup_from_control_heads(monkeypatch):
-    monkeypatch.setattr("analyses._head_sets.STRONG", 0.095)  # so that a second head counts
+    monkeypatch.setattr("analyses._reports.head_sets.STRONG", 0.095)  # so that a second head counts
     run = cfinterp.load("regression", device="cpu")
     together = induction_heads.analyse(run, prompts=64, n=12, device="cpu").results[
         "ablated_together"

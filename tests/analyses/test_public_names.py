@@ -60,10 +60,10 @@ def test_only_public_names_are_used(folder):
     "source",
     [
         "from cfinterp.errors import unknown",
-        "def f():\n from cfinterp.hooks.sites import check_heads",
+        "def f():\n from cfinterp.hooks.core.sites import check_heads",
         "from cfinterp import hooks as h\nh.sites.check_heads",
         "import cfinterp\ncfinterp.training.run.BUNDLED",
-        "from analyses._comparison import STORED",
+        "from analyses._reports.comparison import STORED",
     ],
 )
 def test_a_private_name_is_caught(source):

@@ -10,9 +10,12 @@ import pandas as pd
 import pytest
 
 import cfinterp
-from analyses import _comparison, _learning_rates, _mechanisms, ablations, depth_vs_heads
-from analyses._variants import Sweep, Variant
-from analyses._verdicts import contrast
+from analyses import ablations, depth_vs_heads
+from analyses._reports import comparison as _comparison
+from analyses._reports import learning_rates as _learning_rates
+from analyses._reports import mechanisms as _mechanisms
+from analyses._reports.variants import Sweep, Variant
+from analyses._reports.verdicts import contrast
 from cfinterp import experiments, tasks
 from cfinterp.training import run_name
 

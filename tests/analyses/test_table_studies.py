@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 import cfinterp
-from analyses._learning_rates import scaled
-from analyses._verdicts import lower
+from analyses._reports.learning_rates import scaled
+from analyses._reports.verdicts import lower
 from cfinterp import capabilities
 
 NAMES = ["ablations", "depth_vs_heads", "architectures", "data_diversity", "function_classes"]

@@ -13,7 +13,7 @@ from scipy import stats
 
 from cfinterp import InputError, hooks, metrics
 from cfinterp.devices import seeded
-from cfinterp.hooks import attribution
+from cfinterp.hooks.edges import attribution
 from cfinterp.models import Model, ModelConfig, load_pretrained
 from cfinterp.tasks import Batch, Pairs, Regression
 

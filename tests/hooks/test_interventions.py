@@ -7,7 +7,8 @@ import torch
 from ipykernel.iostream import OutStream
 
 from cfinterp import InputError, hooks
-from cfinterp.hooks import Site, sweeps
+from cfinterp.hooks import Site
+from cfinterp.hooks.core import sweeps
 from cfinterp.models import Adapter, adapter
 from cfinterp.models.hooking import hook_name
 from cfinterp.tasks import Regression

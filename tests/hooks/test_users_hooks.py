@@ -7,7 +7,7 @@ import torch
 
 from cfinterp import InputError, hooks
 from cfinterp.hooks import Site
-from cfinterp.models.resuming import hugging_face_cache, recording_blocks
+from cfinterp.models.seam.resuming import hugging_face_cache, recording_blocks
 
 
 def last_logit(outputs, batch):

@@ -7,7 +7,7 @@ import torch
 from cfinterp import InputError, hooks
 from cfinterp.devices import seeded
 from cfinterp.models import ModelConfig
-from cfinterp.models.lens import lens_parameters, lens_views
+from cfinterp.models.seam.lens import lens_parameters, lens_views
 from cfinterp.tasks import GridWorld, Regression, Repeat
 from cfinterp.tasks.batch import take
 

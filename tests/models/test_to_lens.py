@@ -9,7 +9,7 @@ from transformer_lens.tools import analysis
 
 import cfinterp
 from cfinterp import InputError
-from cfinterp.models import standalone
+from cfinterp.models.seam import standalone
 from cfinterp.tasks import Regression
 from cfinterp.tasks.batch import take
 from cfinterp.training.run import bundled_names

@@ -16,7 +16,7 @@ from cfinterp.hooks import Alignment, Alignments, Site
 from cfinterp.hooks.alignment.fitting import Recipe
 from cfinterp.hooks.alignment.objective import differs
 from cfinterp.hooks.alignment.search import Search
-from cfinterp.hooks.sweeps import progress
+from cfinterp.hooks.core.sweeps import progress
 from cfinterp.tasks import Batch
 from cfinterp.training import Run
 

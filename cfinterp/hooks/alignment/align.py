@@ -11,10 +11,10 @@ from cfinterp.hooks.alignment.fitting import BATCH_SIZE, LR, STEPS, checked_reci
 from cfinterp.hooks.alignment.result import Alignment
 from cfinterp.hooks.alignment.search import Search, Sites
 from cfinterp.hooks.alignment.splits import same_prompts
-from cfinterp.hooks.sites import Site, check_site
-from cfinterp.hooks.sweeps import progress
+from cfinterp.hooks.core.sites import Site, check_site
+from cfinterp.hooks.core.sweeps import progress
 from cfinterp.models import Adapter, Model
-from cfinterp.models.lens import Lens
+from cfinterp.models.seam.lens import Lens
 from cfinterp.tasks import Pairs
 
 

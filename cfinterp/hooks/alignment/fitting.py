@@ -11,8 +11,8 @@ from cfinterp.devices import seeded
 from cfinterp.errors import DivergenceError, require
 from cfinterp.hooks.alignment.objective import Objective
 from cfinterp.hooks.alignment.swapping import Bases, Minibatches, Swap
-from cfinterp.hooks.sites import Site
-from cfinterp.hooks.sweeps import Advance
+from cfinterp.hooks.core.sites import Site
+from cfinterp.hooks.core.sweeps import Advance
 
 STEPS, BATCH_SIZE, LR = 100, 64, 0.6
 

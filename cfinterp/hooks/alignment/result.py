@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cfinterp.errors import InputError, require
 from cfinterp.files import write_atomic
-from cfinterp.hooks.sites import Site
+from cfinterp.hooks.core.sites import Site
 from cfinterp.stats import UNDEFINED, Estimate, estimate
 
 FORMAT, VERSION = "cfinterp-alignment", 1

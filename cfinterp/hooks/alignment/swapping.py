@@ -15,9 +15,9 @@ from torch import Tensor
 
 from cfinterp.devices import seeded
 from cfinterp.errors import require
-from cfinterp.hooks.positions import locate, resolve_positions
-from cfinterp.hooks.sites import Site
-from cfinterp.hooks.sweeps import Replay
+from cfinterp.hooks.core.positions import locate, resolve_positions
+from cfinterp.hooks.core.sites import Site
+from cfinterp.hooks.core.sweeps import Replay
 from cfinterp.models import Adapter
 from cfinterp.models.hooking import Hook
 from cfinterp.tasks import Batch

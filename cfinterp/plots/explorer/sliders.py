@@ -12,9 +12,9 @@ from torch import Tensor
 
 from cfinterp import hooks
 from cfinterp.errors import InputError, require, require_choice
-from cfinterp.hooks.ablation import Replacements
-from cfinterp.hooks.interventions import intervening
-from cfinterp.hooks.sites import check_heads
+from cfinterp.hooks.core.interventions import intervening
+from cfinterp.hooks.core.sites import check_heads
+from cfinterp.hooks.patching.ablation import Replacements
 from cfinterp.models import Adapter
 from cfinterp.plots.explorer.content import Slider
 from cfinterp.plots.explorer.prompts import read_prompts

@@ -1,0 +1,1 @@
+"""The words and figures that the studies' reports are made of."""

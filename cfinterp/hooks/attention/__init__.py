@@ -1,0 +1,1 @@
+"""Scoring and describing where heads attend."""

@@ -1,0 +1,1 @@
+"""Circuits of edges: attribution, exact patching and faithfulness."""

@@ -1,0 +1,1 @@
+"""Ablating and patching heads, neurons and layers."""

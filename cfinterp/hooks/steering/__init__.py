@@ -1,0 +1,1 @@
+"""Finding how a site writes a variable, and steering or erasing it."""

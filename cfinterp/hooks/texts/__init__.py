@@ -1,0 +1,1 @@
+"""Prompts and words from the user's own texts."""

@@ -1,0 +1,1 @@
+"""The seam to TransformerLens and Hugging Face."""
