@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import safetensors
 import webencodings
+from torch import Tensor
 
 from cfinterp.errors import InputError, require
 
@@ -43,6 +45,13 @@ def read_text(path: Path, max_bytes: int) -> str:
         ).read()
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+
+
+def read_tensors(path: str | Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A safetensors file's tensors and metadata. They are copies, which do not map the file."""
+    with safetensors.safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return tensors, file.metadata() or {}
 
 
 def write_atomic(path: Path, content: str | bytes) -> None:

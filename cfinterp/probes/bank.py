@@ -19,7 +19,7 @@ from torch import Tensor
 from cfinterp.activations import Activations
 from cfinterp.devices import full_precision
 from cfinterp.errors import InputError, require, require_choice
-from cfinterp.files import write_atomic
+from cfinterp.files import read_tensors, write_atomic
 from cfinterp.options import build
 from cfinterp.probes.evaluation.table import COLUMNS
 from cfinterp.probes.fitters.base import Fitted
@@ -218,14 +218,14 @@ def load(path: str | Path) -> Bank:
         The probes, with their table.
     """
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            about = json.loads(file.metadata()[FORMAT])
-            parts: list[dict[str, dict[str, Tensor]]] = [
-                {"params": {}, "frame": {}} for _ in about["probes"]
-            ]
-            for key in file.keys():  # noqa: SIM118
-                index, part, name = key.split("/", 2)
-                parts[int(index)][part][name] = file.get_tensor(key).clone()
+        stored, metadata = read_tensors(path)
+        about = json.loads(metadata[FORMAT])
+        parts: list[dict[str, dict[str, Tensor]]] = [
+            {"params": {}, "frame": {}} for _ in about["probes"]
+        ]
+        for key, tensor in stored.items():
+            index, part, name = key.split("/", 2)
+            parts[int(index)][part][name] = tensor
     except (OSError, safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path} is missing, truncated or not from Bank.save ({error}).") from None
     require(about["version"] == VERSION, f"{path} is from a later cfinterp. Upgrade to open it.")

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from cfinterp.devices import describe_device
 from cfinterp.errors import InputError, require, unknown
-from cfinterp.files import write_atomic, write_json
+from cfinterp.files import read_tensors, write_atomic, write_json
 from cfinterp.options import checked
 from cfinterp.tasks import Task
 from cfinterp.training.config import Config
@@ -177,9 +177,8 @@ class RunFolder:
     ) -> tuple[dict[str, Tensor], int]:
         """The tensors in a file, and the step at which they were written."""
         try:
-            with safetensors.safe_open(self.path / name, "pt") as file:
-                tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-                return tensors, int(file.metadata()["step"])
+            tensors, metadata = read_tensors(self.path / name)
+            return tensors, int(metadata["step"])
         except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             if name == WEIGHTS and (self.path / STATE).exists():
                 remedy = f"To restore it, run: {self.resume_command}"

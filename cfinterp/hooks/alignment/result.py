@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from cfinterp.errors import InputError, require
-from cfinterp.files import write_atomic
+from cfinterp.files import read_tensors, write_atomic
 from cfinterp.hooks.core.sites import Site
 from cfinterp.stats import UNDEFINED, Estimate, estimate
 
@@ -139,9 +139,8 @@ class Alignment:
             The alignment.
         """
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                about = json.loads(file.metadata()[FORMAT])
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tensors, metadata = read_tensors(path)
+            about = json.loads(metadata[FORMAT])
             if about["version"] == VERSION:
                 numbers = range(len(about["sites"]))
                 return cls(
