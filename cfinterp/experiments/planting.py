@@ -1,6 +1,7 @@
 """Interchange-intervention training, which makes a model run an algorithm of your choice."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,10 +12,11 @@ from cfinterp import causal
 from cfinterp.devices import seeded
 from cfinterp.errors import require, require_choice
 from cfinterp.hooks import Site
-from cfinterp.hooks.alignment.swapping import places, swapped, vectors
+from cfinterp.hooks.alignment.objective import differs
+from cfinterp.hooks.core import engine
 from cfinterp.hooks.core.sites import check_site
+from cfinterp.hooks.core.swapping import places, swapping, vectors
 from cfinterp.models import Adapter, Model
-from cfinterp.models.hooking import Hook
 from cfinterp.tasks import Batch, Task
 
 
@@ -66,25 +68,48 @@ def planting_loss(
     require(isinstance(rank, int) and rank >= 1, f"rank must be 1 or more, not {rank!r}.")
     require(0 < weight < torch.inf, f"weight must be a positive number, not {weight!r}.")
     draw = partial(causal.swaps, algorithm=algorithm, variable=variable, hold=task.sources[source])
-    draw(task, size=pairs, n=n)  # so that a bad name or size is refused before training starts
+    graph = task.algorithms.get(algorithm, algorithm) if isinstance(algorithm, str) else algorithm
+    require(
+        differs((trial := draw(task, size=max(pairs, 64), n=n)).answer, trial.base.targets).any(),
+        f"Swapping {variable} from {source} sources changes no answer, so nothing would be planted. "
+        "Choose another variable or kind of source.",
+    )
+    checked = False
 
     def planting(model: Model, _batch: Batch, step: int) -> Float[Tensor, ""]:
+        nonlocal checked
         adapter, generator = Adapter(model), seeded("planting", seed, step)
-        check_site(adapter, site)
         size, own_seed = torch.randint(2**40, (2,), generator=generator).tolist()
         size = task.sizes[size % len(task.sizes)] if n is None else n
         drawn = draw(task.to(adapter.device), size=pairs, n=size, seed=-1 - own_seed)
-        run_source = partial(adapter.run, drawn.source, grad=True)
-        activation = adapter.observe(drawn.source, [site.key], run=run_source)[site.key]
+        if not checked:
+            _check_reach(adapter, site, drawn.base)
+            checked = True
+        activation = engine.observe(adapter, drawn.source, [site.key], grad=True)[site.key]
         theirs = places(drawn.source, site)
         lent, at = vectors(site, activation, theirs), places(drawn.base, site)
         width = lent.shape[-1]
         require(rank <= width, f"{site} has {width} dimensions, so the rank can be at most that.")
         channels = torch.eye(width, rank, device=lent.device)[None]
-        swap = Hook(
-            site.key, lambda x, _: swapped(site, x, at.where(theirs >= 0, -1), lent, channels)
-        )
-        outputs = adapter.run(drawn.base, [swap], grad=True)
+        swap = swapping(replace(site, positions=at.where(theirs >= 0, -1)), lent, channels)
+        outputs = engine.run(adapter, drawn.base, [swap], grad=True)
         return weight * task.loss(outputs, drawn.base.replace(targets=drawn.answer), 1.0)
 
+    planting.description = (  # type: ignore[attr-defined]
+        f"planting of {variable} of {graph} at {site}, rank {rank}, from {source} sources, n {n}, "
+        f"{pairs} pairs, weight {weight:g}, seed {seed}"
+    )
     return planting
+
+
+def _check_reach(adapter: Adapter, site: Site, prompts: Batch) -> None:
+    """Refuse a site from which no path leads to an output, whatever the weights are."""
+    check_site(adapter, site)
+    at = places(prompts, site)[:, :, None]
+    reads = prompts.read_at.reshape(len(prompts), 1, -1)
+    attends = site.name in ("resid_pre", "k", "v") or site.layer < adapter.n_layers - 1
+    require(
+        ((at >= 0) & ((at <= reads) if attends else (at == reads))).any(),
+        f"A swap at {site} cannot reach the output, so nothing would be planted. Choose an earlier "
+        "layer, or the position at which the output is read.",
+    )

@@ -2,12 +2,12 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from cfinterp.causal import Graph
@@ -230,6 +230,50 @@ class Task(ABC):
         return {}
 
     @property
+    def quantities(self) -> Graph | None:
+        """The numbers from which `experiments.explain` builds its equations, one a node.
+
+        Its inputs are in `batch.latents`. With None, the variables of `algorithms` are used.
+        """
+        return None
+
+    def answer_parts(self, answers: Int[Tensor, "..."]) -> dict[str, Tensor]:
+        """Split composite classes, such as a cell with a heading, into parts to be scored apart.
+
+        Args:
+            answers: Classes, of any shape.
+
+        Returns:
+            Each part's classes by name; nothing if the answer has no parts.
+        """
+        return {}
+
+    def answer_of(
+        self, algorithm: Graph, batch: Batch, do: Mapping[str, Tensor] | None = None
+    ) -> Shaped[Tensor, "batch ..."]:
+        """Run an algorithm on prompts.
+
+        Args:
+            algorithm: A graph whose inputs are in `batch.latents`.
+            batch: Prompts of this task.
+            do: Values to set, as in `Graph.run`.
+
+        Returns:
+            Its answer, in the form of `batch.targets`.
+        """
+        answer = algorithm.run(batch.latents, do)[algorithm.answer]
+        if batch.targets is not None and answer.shape != batch.targets.shape:
+            raise InputError(
+                f"The algorithm's last node, {algorithm.answer!r}, is its answer, so it must be "
+                f"{list(batch.targets.shape)} like the targets, not {list(answer.shape)}."
+            )
+        return answer
+
+    def for_model(self, model: Any) -> "Task":
+        """Return the task as this model reads it. A task on texts takes the model's tokenizer."""
+        return self
+
+    @property
     def sources(self) -> dict[str, tuple[str, ...]]:
         """The kinds of source worth swapping from, the most telling first, each with its `hold`."""
         return {"independent": ()}
@@ -259,25 +303,19 @@ class Task(ABC):
             require_choice("variable to hold", name, self.holdable)
         n = self.typical_n if n is None else n
 
-        def answered(batch: Batch) -> tuple[Batch, dict[str, Tensor]]:
-            values = algorithm.run(batch.latents)
-            answer = values[algorithm.answer]
-            if batch.targets is not None and answer.shape != batch.targets.shape:
-                raise InputError(
-                    f"The algorithm's last node, {algorithm.answer!r}, is its answer, so it must be "
-                    f"{list(batch.targets.shape)} like the targets, not {list(answer.shape)}."
-                )
-            return batch.replace(targets=answer, encoding=self.spec.encoding, task=self), values
+        def answered(batch: Batch) -> Batch:
+            answer = self.answer_of(algorithm, batch)
+            return batch.replace(targets=answer, encoding=self.spec.encoding, task=self)
 
-        base, _ = answered(self.draw_base(size, seeded("base", seed, device=self.device), n))
+        base = answered(self.draw_base(size, seeded("base", seed, device=self.device), n))
         sources, swapped = {}, {}
         for number, name in enumerate(variables):
             generator = seeded("source", seed, number, device=self.device)
-            source, values = answered(self.draw_source(base, generator, n, hold))
-            sources[name], swapped[name] = source, (source.latents | values)[name]
+            sources[name] = source = answered(self.draw_source(base, generator, n, hold))
+            swapped[name] = (source.latents | algorithm.run(source.latents))[name]
             if source.weights is not None:
                 base = base.replace(weights=base.read_weights * (source.weights > 0))
-        return JointSwaps(base, sources, algorithm.run(base.latents, swapped)[algorithm.answer])
+        return JointSwaps(base, sources, self.answer_of(algorithm, base, swapped))
 
     def vary(self, batch: Batch, /, **latents: Any) -> Batch:
         """Set some latents of sampled prompts, and recompute everything that follows from them.

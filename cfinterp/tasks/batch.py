@@ -40,6 +40,7 @@ class Batch:
         read_at: The positions whose outputs are the prediction: [batch], or more axes for several.
         targets: The right answer at each of `read_at`; None where it is unknown.
         wrong_targets: A rival class at each of `read_at`, for `metrics.logit_diff`.
+        candidates: The classes among which each prompt's answer lies, if that is not all of them.
         clean_outputs: The model's outputs before any intervention, for `metrics.kl`. The hook
             tools set them.
         weights: The weight of each of `read_at` in the error: 1 by default, 0 for padding.
@@ -73,6 +74,7 @@ class Batch:
     read_at: Int[Tensor, "batch *reads"]
     targets: Float[Tensor, "batch *reads output"] | Int[Tensor, "batch *reads"] | None = None
     wrong_targets: Int[Tensor, "batch *reads"] | None = None
+    candidates: Int[Tensor, "batch candidate"] | None = None
     clean_outputs: Float[Tensor, "batch *reads output"] | None = None
     weights: Float[Tensor, "batch *reads"] | None = None
     latents: dict[str, Tensor] = field(default_factory=dict)

@@ -5,7 +5,7 @@ import cfinterp
 from cfinterp import InputError, causal, hooks, tasks
 from cfinterp.devices import seeded
 from cfinterp.hooks import Site
-from cfinterp.hooks.alignment import swapping
+from cfinterp.hooks.core import swapping
 
 QUICK = {"steps": 3, "batch_size": 16, "controls": False}
 

@@ -8,7 +8,7 @@ from ipykernel.iostream import OutStream
 
 from cfinterp import InputError, hooks
 from cfinterp.hooks import Site
-from cfinterp.hooks.core import sweeps
+from cfinterp.hooks.core import engine, sweeps
 from cfinterp.models import Adapter, adapter
 from cfinterp.models.hooking import hook_name
 from cfinterp.tasks import Regression
@@ -95,7 +95,7 @@ def test_starting_at_a_late_position_changes_no_number(
         return hooks.ablation_sweep(model, batch, groups=groups, positions=-3)["effect"].tolist()
 
     late = sweep()
-    assert sweeps.Replay(shape, batch).first_position(6) == (0 if family == "bert" else 6)
+    assert engine.Replay(shape, batch).first_position(6) == (0 if family == "bert" else 6)
     lengths = set()
     with shape.lens.blocks[-1].register_forward_pre_hook(lambda _, x: lengths.add(x[0].shape[1])):
         assert sweep() == pytest.approx(late, abs=1e-4) and max(map(abs, late)) > 1e-3

@@ -10,8 +10,8 @@ from torch import Tensor
 from cfinterp.devices import seeded
 from cfinterp.errors import DivergenceError, require
 from cfinterp.hooks.alignment.objective import Objective
-from cfinterp.hooks.alignment.swapping import Bases, Minibatches, Swap
 from cfinterp.hooks.core.sites import Site
+from cfinterp.hooks.core.swapping import Bases, Minibatches, Swap
 from cfinterp.hooks.core.sweeps import Advance
 
 STEPS, BATCH_SIZE, LR = 100, 64, 0.6

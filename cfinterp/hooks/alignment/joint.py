@@ -10,8 +10,8 @@ from cfinterp.hooks.alignment.fitting import BATCH_SIZE, LR, checked_recipe, des
 from cfinterp.hooks.alignment.objective import Objective
 from cfinterp.hooks.alignment.result import Alignment
 from cfinterp.hooks.alignment.splits import FEWEST_PAIRS, distinct_rows, warn_of_reuse
-from cfinterp.hooks.alignment.swapping import Minibatches, Swap
 from cfinterp.hooks.core.sites import check_site
+from cfinterp.hooks.core.swapping import Minibatches, Swap
 from cfinterp.models import Adapter, Model
 from cfinterp.models.seam.lens import Lens
 from cfinterp.stats import Estimate

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from cfinterp.errors import InputError, require
-from cfinterp.hooks.alignment.swapping import Minibatch
+from cfinterp.hooks.core.swapping import Minibatch
 from cfinterp.models import Adapter
 from cfinterp.stats import Estimate, caveat, estimate, proportion_interval, ratio_interval
 from cfinterp.tasks import Batch

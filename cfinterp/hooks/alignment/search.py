@@ -16,8 +16,8 @@ from cfinterp.hooks.alignment.fitting import Recipe, fit_bases, orthonormal, ran
 from cfinterp.hooks.alignment.objective import Objective
 from cfinterp.hooks.alignment.result import Alignment
 from cfinterp.hooks.alignment.splits import FEWEST_PAIRS, distinct_rows, warn_of_reuse
-from cfinterp.hooks.alignment.swapping import Minibatches, Swap
 from cfinterp.hooks.core.sites import Site, check_site
+from cfinterp.hooks.core.swapping import Minibatches, Swap
 from cfinterp.hooks.core.sweeps import Advance
 from cfinterp.models import Adapter, Model
 from cfinterp.models.seam.lens import Lens

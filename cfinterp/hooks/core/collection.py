@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cfinterp.activations import Activations, ActivationStream
 from cfinterp.errors import require
+from cfinterp.hooks.core.engine import observe
 from cfinterp.hooks.core.positions import Positions, resolve_positions, rows_for
 from cfinterp.hooks.core.sites import check_layers, check_sites
 from cfinterp.models import Adapter, Model
@@ -64,7 +65,7 @@ def stream(
             kept[at < 0] = 0
             return kept.transpose(1, 2) if site == "pattern" and at.ndim == 2 else kept
 
-        return Activations(adapter.observe(chunk, keys, keep), at >= 0, label)
+        return Activations(observe(adapter, chunk, keys, keep), at >= 0, label)
 
     return ActivationStream(
         lambda: map(part, adapter.chunks(prompts, outputs=False)), kept_at >= 0, label

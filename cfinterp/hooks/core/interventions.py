@@ -1,4 +1,4 @@
-"""The core of every tool: change the activations at a site, and run the model."""
+"""Changing the activations at a site, for one pass or for every pass inside a `with` block."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +22,7 @@ Change = Callable[[Tensor, Batch], Tensor]
 
 
 class Intervention(NamedTuple):
-    """One change at one site."""
+    """One change at one site. The change must not edit its argument in place."""
 
     site: Site
     change: Change
@@ -33,9 +33,10 @@ class Intervention(NamedTuple):
         chunk: Batch,
         at: Int[Tensor, "batch ..."] | None,
     ) -> Float[Tensor, "batch pos ..."]:
-        """The whole activation with the change made at `at`, as a new tensor."""
+        """The whole activation with the change made at `at`, as a new tensor if it changed."""
         old = self.site.read(activation, at)
-        new = self.change(old.clone() if at is None else old, chunk)  # it may edit in place
+        if (new := self.change(old, chunk)) is old:
+            return activation
         require(
             isinstance(new, Tensor) and _broadcasts(new.shape, old.shape),
             f"The change at {self.site} must return a tensor like the one it was given, "
@@ -98,7 +99,11 @@ def intervene(
     """
     require(callable(change), "change must be a function of (activation, batch).")
     sites = site if isinstance(site, Iterable) and not isinstance(site, str) else [site]
-    return intervening(Adapter(model), [Intervention(each, change) for each in sites])
+
+    def on_a_copy(activation: Tensor, batch: Batch) -> Tensor:
+        return change(activation.clone(), batch)
+
+    return intervening(Adapter(model), [Intervention(each, on_a_copy) for each in sites])
 
 
 def predict(

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from cfinterp import metrics
 from cfinterp.errors import InputError, require, require_choice
+from cfinterp.hooks.core.engine import Cell, Replay
 from cfinterp.hooks.core.positions import Positions, resolve_positions
-from cfinterp.hooks.core.sweeps import Cell, Replay, progress, with_clean
-from cfinterp.hooks.core.trace import Trace
+from cfinterp.hooks.core.sweeps import progress, with_clean
 from cfinterp.models import Adapter
 from cfinterp.models.hooking import Key
 from cfinterp.models.prompts import Prompts
@@ -138,7 +138,7 @@ class Contrast:
         for clean in self.adapter.chunks(self.clean, self.max_bytes):
             running, lending = [clean, self.corrupt.beside(clean)][order]
             base = Replay(self.adapter, running, base_keys, self.max_bytes)
-            source = Trace(self.adapter, lending, source_keys)
+            source = Replay(self.adapter, lending, source_keys)
             metric = self.metric_for(clean, *(base.outputs, source.outputs)[order])
             ends = torch.stack([metric(base.outputs), metric(source.outputs)], 1)
             yield PairedChunk(base, source.activations, metric, ends)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Int, Shaped
@@ -18,6 +19,14 @@ NO_POSITION = (
     "This tensor chooses no position: in a tensor -1 means none. For each prompt's last token give "
     "the plain number -1."
 )
+
+
+def plain_positions(positions: Any) -> Positions:
+    """Positions as plain values, which can be hashed and saved. Only a table stays a tensor."""
+    if isinstance(positions, Tensor) and positions.ndim:
+        return positions
+    given = positions.tolist() if hasattr(positions, "tolist") else positions
+    return tuple(map(plain_positions, given)) if isinstance(given, list | tuple | range) else given
 
 
 def locate(chunk: Batch, positions: Positions) -> Int[Tensor, "batch ..."] | None:
@@ -55,7 +64,7 @@ def resolve_positions(batch: Batch, positions: Positions) -> Int[Tensor, "batch 
 
     A negative integer counts back from a prompt's last real token. In a tensor, -1 means none.
     """
-    real = batch.real_tokens
+    real, positions = batch.real_tokens, plain_positions(positions)
     place = torch.arange(batch.length, device=real.device).expand_as(real)
     if positions is None:
         at = place

@@ -10,9 +10,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from cfinterp.errors import InputError, require, require_choice
-from cfinterp.hooks.core.positions import NO_POSITION, Positions
+from cfinterp.hooks.core.positions import NO_POSITION, Positions, plain_positions
 from cfinterp.models import Adapter
-from cfinterp.models.hooking import SITES, Key
+from cfinterp.models.hooking import SITES
+from cfinterp.models.hooking import Key as Key
 
 SiteName = Literal[
     "resid_pre", "q", "k", "v", "pattern", "z", "attn_out",
@@ -64,8 +65,7 @@ class Site:
         for field in ("layer", "head", "neurons"):
             object.__setattr__(self, field, _indices(field, getattr(self, field)))
         require(isinstance(self.layer, int), f"layer must be one number, not {self.layer}.")
-        if isinstance(self.positions, list):
-            object.__setattr__(self, "positions", tuple(self.positions))
+        object.__setattr__(self, "positions", plain_positions(self.positions))
 
     def __str__(self) -> str:
         shown = "chosen positions" if isinstance(self.positions, Tensor) else self.positions
@@ -94,13 +94,15 @@ class Site:
         values: Float[Tensor, "..."],
     ) -> Float[Tensor, "batch pos ..."]:
         """A copy of a whole activation in which `values` replace what `read` returns."""
+        if at is None and self.head is None and self.neurons is None:
+            whole = values.to(activation).expand_as(activation)
+            return whole.clone(memory_format=torch.contiguous_format)
         part = activation.clone() if at is None else activation[_prompts(at), at.clamp_min(0)]
         part[self._units(part)] = values.to(activation)
         if at is None:
             return part
-        if (
-            part.requires_grad and at.ndim == 2
-        ):  # a position named twice would get its gradient twice
+        if part.requires_grad and at.ndim == 2 and at.shape[1] > 1:
+            # A position that is named twice would get its gradient twice.
             at = at.where(~(at[:, :, None] == at[:, None]).tril(-1).any(-1), -1)
         padded = torch.cat([activation, activation[:, :1]], 1)  # position -1 lands in the margin
         padded[_prompts(at), at] = part
@@ -155,16 +157,14 @@ def _widened(leading: Tensor, like: Tensor) -> Tensor:
 def check_sites(adapter: Adapter, names: Iterable[str]) -> None:
     """Refuse a site that this model lacks."""
     for name in names:
-        require_choice("site", name, adapter.sites, _NOT_HERE * (name in SITES))
+        require_choice("site", name, adapter.sites, _NOT_HERE if name in SITES else "")
 
 
 def check_editable(adapter: Adapter, name: str) -> None:
     """Refuse a site that this model lacks, or at which an edit cannot be trusted."""
-    hint = (
-        "An edit there would be lost, or reach only one branch."
-        if name in adapter.sites
-        else _NOT_HERE * (name in SITES)
-    )
+    hint = _NOT_HERE if name in SITES else ""
+    if name in adapter.sites:
+        hint = "An edit there would be lost, or reach only one branch."
     require_choice("site to edit", name, adapter.editable, hint)
 
 

@@ -223,7 +223,7 @@ class _Gradients:
             hooks += [
                 Hook(key, partial(keep, key)) for key in self.wiring.keys if key[0] in streams
             ]
-            total = chunk.metric(chunk.base.rerun(hooks, first, grad=True)).sum()
+            total = chunk.metric(chunk.base._pass(hooks, first, grad=True)).sum()
             require(
                 total.requires_grad,
                 "Attribution needs a metric with a gradient, such as `metrics.logit_diff`. "

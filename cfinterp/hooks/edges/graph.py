@@ -15,9 +15,10 @@ from torch import Tensor
 from cfinterp import metrics
 from cfinterp.errors import InputError, require
 from cfinterp.hooks.core.paired import Contrast, PairedChunk
+from cfinterp.hooks.core.sites import Site
 from cfinterp.hooks.edges.wiring import INPUTS, Wiring
 from cfinterp.models import Adapter, Model
-from cfinterp.models.hooking import Hook, Key
+from cfinterp.models.hooking import Key
 from cfinterp.models.seam.lens import Lens
 from cfinterp.tasks import Pairs
 
@@ -193,7 +194,7 @@ class PairedGraph:
 def _check_paths(chunk: PairedChunk) -> None:
     """Refuse a hook that adds a difference of its own, since every path starts at the embedding."""
     key = ("resid_pre", 0)
-    found = chunk.metric(chunk.base.rerun([Hook(key, lambda *_: chunk.source[key].clone())]))
+    found = chunk.metric(chunk.base.rerun([chunk.base.replacing(Site(*key), chunk.source[key])]))
     tolerance = 1e-3 * chunk.ends.diff().abs().max() + 1e-5 * chunk.ends.abs().max()
     require(
         ((found - chunk.ends[:, 1]).abs() <= tolerance).all(),

@@ -70,7 +70,7 @@ class _Pass:
         with self.wiring.editing_heads(self._at_heads) as hooks:
             others = [key for key in self.wiring.keys if key[0] not in (*INPUTS, "z")]
             hooks += [Hook(key, partial(self._at_stream, key)) for key in others]
-            return self.chunk.metric(self.chunk.base.rerun(hooks, self.first))
+            return self.chunk.metric(self.chunk.base._pass(hooks, self.first))
 
     def _at_stream(self, key: Key, x: Tensor, _: Batch) -> Tensor | None:
         (name, layer), corrupt = key, self.corrupt[key]

@@ -13,9 +13,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from cfinterp.errors import require
+from cfinterp.hooks.core.engine import Cell
 from cfinterp.hooks.core.paired import Contrast, PairedChunk, PatchResults
 from cfinterp.hooks.core.sites import Head, Site, by_layer, check_heads
-from cfinterp.hooks.core.sweeps import Cell
 from cfinterp.hooks.patching.paths import path_patch
 from cfinterp.metrics import Metric
 from cfinterp.models import Adapter, Model

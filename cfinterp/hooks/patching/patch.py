@@ -9,10 +9,10 @@ import pandas as pd
 import torch
 
 from cfinterp.errors import require, require_choice
+from cfinterp.hooks.core.engine import Cell
 from cfinterp.hooks.core.paired import Contrast, Direction, PairedChunk, PatchResults
 from cfinterp.hooks.core.positions import Places, Positions, resolve_positions
 from cfinterp.hooks.core.sites import HEAD_SITES, Site, SiteName, check_editable, check_layers
-from cfinterp.hooks.core.sweeps import Cell
 from cfinterp.metrics import Metric
 from cfinterp.models import Adapter, Model
 from cfinterp.models.prompts import Prompts

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from cfinterp.errors import require, require_choice
+from cfinterp.hooks.core.engine import Cell
 from cfinterp.hooks.core.paired import Contrast, Direction, PairedChunk
 from cfinterp.hooks.core.positions import Positions, resolve_positions
 from cfinterp.hooks.core.sites import Head, Site, by_layer, check_editable, check_heads
-from cfinterp.hooks.core.sweeps import Cell
 from cfinterp.hooks.patching.patch import with_effects
 from cfinterp.metrics import Metric
 from cfinterp.models import Adapter, Model

@@ -9,8 +9,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from cfinterp.errors import InputError, require
-from cfinterp.hooks.alignment.swapping import places, vectors
+from cfinterp.hooks.core.engine import observe
 from cfinterp.hooks.core.sites import Site, check_site
+from cfinterp.hooks.core.swapping import places, vectors
 from cfinterp.models import Adapter, Model
 from cfinterp.models.prompts import Prompts
 from cfinterp.models.seam.lens import Lens
@@ -85,7 +86,7 @@ def encoding(model: Model | Lens, batch: Prompts, values: Any, site: Site) -> En
     rows, totals, origin, pooled = 0, list[Tensor](), None, False
     for chunk in adapter.chunks(prompts, outputs=False):
         at = places(chunk, site)
-        seen = vectors(site, adapter.observe(chunk, [site.key])[site.key], at)
+        seen = vectors(site, observe(adapter, chunk, [site.key])[site.key], at)
         require(
             seen.shape[-1] <= MAX_WIDTH,
             f"{site} has {seen.shape[-1]:,} dimensions, and the limit is {MAX_WIDTH:,}. Name fewer.",

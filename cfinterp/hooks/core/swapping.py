@@ -15,11 +15,11 @@ from torch import Tensor
 
 from cfinterp.devices import seeded
 from cfinterp.errors import require
+from cfinterp.hooks.core.engine import Replay, observe
+from cfinterp.hooks.core.interventions import Intervention
 from cfinterp.hooks.core.positions import locate, resolve_positions
 from cfinterp.hooks.core.sites import Site
-from cfinterp.hooks.core.sweeps import Replay
 from cfinterp.models import Adapter
-from cfinterp.models.hooking import Hook
 from cfinterp.tasks import Batch
 
 CACHE_BYTES = 2**31
@@ -51,24 +51,32 @@ def vectors(
     return site.read(activation, at).reshape(*at.shape, -1).float()
 
 
-def swapped(
-    site: Site,
-    activation: Float[Tensor, "total pos ..."],
-    at: Int[Tensor, "total k"],
-    source: Float[Tensor, "batch k width"],
-    bases: Float[Tensor, "copy _ rank"] | None,
-) -> Float[Tensor, "total pos ..."]:
-    """The activation after h + (source - h) B Bᵀ, where each copy of the prompts has its own B."""
+def swapping(
+    site: Site, source: Float[Tensor, "batch k width"], bases: Float[Tensor, "copy _ rank"] | None
+) -> Intervention:
+    """h becomes h + (source - h) B Bᵀ, where each copy of the prompts has its own B."""
     width = source.shape[-1] if bases is None else bases.shape[1]
     require(
         width == source.shape[-1],
         f"The subspace has width {width}, and {site} has {source.shape[-1]}. It is another model's.",
     )
-    old = site.read(activation, at)
-    own = old.reshape(len(old) // len(source), -1, source.shape[-1]).float()
-    gap = source.flatten(0, 1) - own
-    new = own + (gap if bases is None else gap @ bases @ bases.mT)
-    return site.written(activation, at, new.view(old.shape))
+
+    def change(old: Tensor, _: Batch) -> Tensor:
+        own = old.reshape(len(old) // len(source), -1, width).float()
+        gap = source.flatten(0, 1) - own
+        return (own + (gap if bases is None else gap @ bases @ bases.mT)).view(old.shape)
+
+    return Intervention(site, change)
+
+
+class Lent(NamedTuple):
+    """What a source gives to one site of the base."""
+
+    site: Site
+    """The site as it was asked for. Holding it keeps its `id` from being used again."""
+    pinned: Site
+    """The site at those of its positions that both prompts have."""
+    values: Float[Tensor, "batch k width"]
 
 
 def _until(chunk: Batch, last: Tensor) -> Batch:
@@ -96,7 +104,7 @@ class Minibatch:
         self.replay = Replay(
             adapter, self._base if self._whole else _until(self._base, self._base.read_at)
         )
-        self._found: dict[tuple[int, int], tuple[Site, Tensor, int, Tensor]] = {}
+        self._found: dict[tuple[int, int], Lent] = {}
 
     def prepare(self, sites: Iterable[Site], source: int = 0) -> None:
         """Read a source's activations at these sites, in one pass."""
@@ -106,7 +114,7 @@ class Minibatch:
         lender, length = self._sources[source], self.replay.chunk.length
         lent = [places(lender, site) for site in new]
         seen = lender if self._whole else _until(lender, torch.cat(lent, 1))
-        activations = self.adapter.observe(seen, [site.key for site in new])
+        activations = observe(self.adapter, seen, [site.key for site in new])
         for site, theirs in zip(new, lent, strict=True):
             at = places(self._base, site)
             require(
@@ -114,48 +122,41 @@ class Minibatch:
                 f"{site} has {at.shape[1]} positions in the base and {theirs.shape[1]} in the "
                 "source. Name positions that both have, or make the prompts equally long.",
             )
-            at = at.where((theirs >= 0) & (at < length), -1)
-            earliest = int(at.where(at >= 0, length).min())
+            pinned = self.replay.pinned(site, at.where((theirs >= 0) & (at < length), -1))
             values = vectors(site, activations[site.key], theirs)
-            self._found[id(site), source] = site, at, earliest, values
+            self._found[id(site), source] = Lent(site, pinned, values)
+
+    def lent(self, site: Site, source: int = 0) -> Lent:
+        """What a source gives to the site."""
+        self.prepare([site], source)
+        return self._found[id(site), source]
 
     def source_vectors(self, site: Site) -> Float[Tensor, "rows width"]:
         """The first source's activations at the site."""
-        self.prepare([site])
-        return self._found[id(site), 0][3][places(self._sources[0], site) >= 0]
+        return self.lent(site).values[places(self._sources[0], site) >= 0]
 
     def base_vectors(self, sites: Sequence[Site]) -> list[Float[Tensor, "rows width"]]:
         """The base's activations at each site."""
-        activations = self.adapter.observe(self._base, [site.key for site in sites])
+        activations = observe(self.adapter, self._base, [site.key for site in sites])
         found = [(site, places(self._base, site)) for site in sites]
         return [vectors(site, activations[site.key], at)[at >= 0] for site, at in found]
 
-    def first(self, swaps: Sequence[Swap]) -> int:
-        """The position at which a pass under these swaps starts."""
+    def cell(self, swaps: Sequence[Swap]) -> list[Intervention]:
+        """The swaps as interventions for `replay`."""
         for number in {swap.source for swap in swaps}:
             self.prepare([swap.site for swap in swaps if swap.source == number], number)
-        earliest = min(self._found[id(swap.site), swap.source][2] for swap in swaps)
-        return self.replay.first_position(earliest)
+        found = [(self.lent(swap.site, swap.source), swap.bases) for swap in swaps]
+        return [swapping(lent.pinned, lent.values, bases) for lent, bases in found]
 
     def room(self, swaps: Sequence[Swap]) -> int:
-        """How many copies fit in one pass. A user's hook might mix them, so it sees one at a time."""
-        if self.replay.hooked:
-            return 1
-        size = self.adapter.chunk_size(self.replay.chunk, first=self.first(swaps))
-        return max(1, size // len(self.rows))
+        """How many copies fit in one pass under these swaps."""
+        return self.replay.room(self.replay.start(site for site, _ in self.cell(swaps)))
 
     def run(self, swaps: Sequence[Swap], grad: bool = False) -> Float[Tensor, "copy batch ..."]:
         """The outputs of each copy. Swaps at one site are made in the order given."""
-        first = self.first(swaps)
         copies = max(1 if swap.bases is None else len(swap.bases) for swap in swaps)
-
-        def change(swap: Swap, activation: Tensor, _: Batch) -> Tensor:
-            _site, at, _earliest, values = self._found[id(swap.site), swap.source]
-            at = (at - first).clamp_min(-1).repeat(copies, 1)
-            return swapped(swap.site, activation, at, values, swap.bases)
-
-        hooks = [Hook(swap.site.key, partial(change, swap)) for swap in swaps]
-        return self.replay.rerun(hooks, first, copies=copies, grad=grad).unflatten(0, (copies, -1))
+        outputs = self.replay.rerun(self.cell(swaps), copies=copies, grad=grad)
+        return outputs.unflatten(0, (copies, -1))
 
 
 class Minibatches:
