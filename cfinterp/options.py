@@ -7,9 +7,9 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
-import numpy as np
 import typeguard
 
+from cfinterp.arguments import plain
 from cfinterp.errors import InputError, require, require_choice
 
 __all__ = ["check_types"]
@@ -44,7 +44,7 @@ def checked(value: Any, hint: Any) -> Any:
 
 
 def check_types(options: Any) -> None:
-    """Hold each field against its annotation. Lists become tuples and NumPy scalars plain.
+    """Hold each field against its annotation. Lists and arrays become tuples of plain values.
 
     Args:
         options: An instance of a dataclass, which may be frozen.
@@ -53,11 +53,10 @@ def check_types(options: Any) -> None:
     if "_hints" not in vars(kind):  # kept on the class, which a sweep may send without its module
         kind._hints = typing.get_type_hints(kind)
     for name in field_names(options):
-        value, hint = getattr(options, name), kind._hints[name]
+        hint = kind._hints[name]
+        value = plain(getattr(options, name), hint)
         if isinstance(value, list):
             value = tuple(value)
-        elif isinstance(value, np.generic):
-            value = value.item()
         if isinstance(value, bool) and hint in (int, float):
             value = int(value)
         object.__setattr__(options, name, value)
