@@ -1,5 +1,6 @@
 """Hierarchical component analysis of benchmark tables, and how far to trust its result."""
 
+from cfinterp.arguments import convert_arguments
 from cfinterp.capabilities.evidence import Evidence
 from cfinterp.capabilities.hca import Hierarchy, fit
 from cfinterp.capabilities.resampling import Stability, sensitivity, stability
@@ -22,3 +23,4 @@ __all__ = [
     "subspace_distances",
     "synthetic",
 ]
+convert_arguments(globals())

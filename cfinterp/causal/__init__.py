@@ -1,5 +1,6 @@
 """Executable causal graphs: the worlds that generate prompts, and the algorithms that answer them."""
 
+from cfinterp.arguments import convert_arguments
 from cfinterp.causal.distributions import (
     Bernoulli,
     Categorical,
@@ -22,3 +23,4 @@ __all__ = [
     "joint_swaps",
     "swaps",
 ]
+convert_arguments(globals())

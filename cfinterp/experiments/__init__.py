@@ -1,5 +1,6 @@
 """Measurements that combine a run's task, hooks and probes. The studies report them."""
 
+from cfinterp.arguments import convert_arguments
 from cfinterp.experiments.abduction import trace_abduction
 from cfinterp.experiments.algorithms.verdict import Verdict, compare_algorithms
 from cfinterp.experiments.emergence import emergence_curves
@@ -25,3 +26,4 @@ __all__ = [
     "trace_abduction",
     "trajectory_errors",
 ]
+convert_arguments(globals())

@@ -1,5 +1,6 @@
 """Reading and changing a model's activations. Everything here takes any TransformerLens model."""
 
+from cfinterp.arguments import convert_arguments
 from cfinterp.hooks.alignment.align import Alignments, align, align_sweep
 from cfinterp.hooks.alignment.joint import swap_score
 from cfinterp.hooks.alignment.result import Alignment
@@ -58,3 +59,4 @@ __all__ = [
     "text_pairs",
     "word_vectors",
 ]
+convert_arguments(globals())

@@ -1,5 +1,6 @@
 """Transformers that read real-valued tokens and are TransformerLens models underneath."""
 
+from cfinterp.arguments import convert_arguments
 from cfinterp.errors import NotASum
 from cfinterp.models.adapter import Adapter
 from cfinterp.models.config import ModelConfig
@@ -7,3 +8,4 @@ from cfinterp.models.model import Model
 from cfinterp.models.seam.hugging_face import load_pretrained, loading_warnings
 
 __all__ = ["Adapter", "Model", "ModelConfig", "NotASum", "load_pretrained", "loading_warnings"]
+convert_arguments(globals())

@@ -1,5 +1,6 @@
 """Plotly figures and the HTML report. A function here returns its figure and shows nothing."""
 
+from cfinterp.arguments import convert_arguments
 from cfinterp.plots.algorithms import algorithm_grid
 from cfinterp.plots.attention import attention_map
 from cfinterp.plots.circuits import circuit_graph
@@ -33,3 +34,4 @@ __all__ = [
     "prompt_diagram",
     "trajectories",
 ]
+convert_arguments(globals())

@@ -2,6 +2,7 @@
 
 import sys
 
+from cfinterp.arguments import convert_arguments
 from cfinterp.probes.api import fit, fit_bank
 from cfinterp.probes.bank import Bank, FittedProbe, load
 from cfinterp.probes.evaluation import experiment, metrics
@@ -35,6 +36,7 @@ __all__ = [
     "paper_probes",
     "register",
 ]
+convert_arguments(globals())
 
 # Version 0.1 kept the modules of the public classes here, and those import paths still work.
 for _module in (custom, experiment, logistic, metrics, mlp, nuclear, ridge):

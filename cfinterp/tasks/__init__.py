@@ -1,5 +1,6 @@
 """Causal models that generate prompts, with their latents and reference predictors."""
 
+from cfinterp.arguments import convert_arguments
 from cfinterp.tasks.base import Task
 from cfinterp.tasks.batch import Batch, Relation
 from cfinterp.tasks.graphs import Confounder, GraphTask, Mediator, from_graph
@@ -35,3 +36,4 @@ __all__ = [
     "register_drift",
     "register_mechanism",
 ]
+convert_arguments(globals())

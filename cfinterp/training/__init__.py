@@ -1,5 +1,6 @@
 """Configs, presets, the training loop, run folders and sweeps."""
 
+from cfinterp.arguments import convert_arguments
 from cfinterp.training.config import Config
 from cfinterp.training.evaluation import error_table, spread_sizes
 from cfinterp.training.loop import train
@@ -24,3 +25,4 @@ __all__ = [
     "sweep",
     "train",
 ]
+convert_arguments(globals())
