@@ -24,7 +24,7 @@ measure = experiments.emergence_curves
 class Options(StudyOptions):
     """Options of this study."""
 
-    run: NameOrModel = None
+    run: NameOrModel | None = None
     """A run folder, or a bundled run for its stored curves. By default regression-quick is trained."""
 
 

@@ -46,7 +46,7 @@ class Options(StudyOptions):
     """A bundled run or a run folder."""
     train: bool = False
     """Train gridworld-quick, and study that."""
-    twin: NameOrModel = None
+    twin: NameOrModel | None = None
     """A run trained on a baseline's dynamics. The bundled gridworld has its own: gridworld-cycle."""
     scale: Literal["smoke", "quick", "paper"] = "quick"
     """quick shortens the probes' training. paper runs the whole grid on every checkpoint."""

@@ -62,29 +62,22 @@ def study(options: Options) -> plots.Report:
     )
     report.define({"control": "The same probe, fitted to shuffled labels."})
     report.tables["probes"] = table = pd.concat(tables, ignore_index=True)
-    _draw(report, table, "hidden state" if run.config.model.recurrent else "residual stream")
+    stream = experiments.locate_latents(tables[0], tables[1], MARGIN)
+    where = "hidden state" if run.config.model.recurrent else "residual stream"
+    _draw(report, table, stream, where)
     return report
 
 
-def _draw(report: plots.Report, table: pd.DataFrame, where: str) -> None:
-    stream = table[table["site"].str.startswith("resid")]
-    late = stream["site"] == "resid_post"
-    stream = stream.assign(
-        blocks=stream["layer"] + late,
-        after=("layer " + stream["layer"].astype(str)).where(late, "embedding"),
-    ).sort_values("blocks", kind="stable")
-    keys = ["target", "position", "after"]
-    trained, untrained = (stream[stream["model"] == name] for name in ("trained", "untrained"))
-    both = trained.join(untrained.set_index(keys)["score"].rename("untrained"), on=keys)
-    both["readable"] = both["low"] > both[["control", "untrained"]].max(axis=1) + MARGIN
-    first = both[both["readable"]].drop_duplicates(keys[:2])
+def _draw(report: plots.Report, table: pd.DataFrame, stream: pd.DataFrame, where: str) -> None:
+    keys, first = ["target", "position", "after"], stream[stream["first"]]
     report.results["first_readable"] = first[[*keys, "blocks", "score", "untrained"]].to_dict(
         "records"
     )
-    best = both.sort_values("score", ascending=False).drop_duplicates("target").set_index("target")
-    best = best.loc[table["target"].unique()].reset_index()
+    best = stream[stream["best"]].set_index("target").loc[table["target"].unique()].reset_index()
     report.section(
-        "The best place for each variable", f"Where in the {where} each variable is read best."
+        "The best place for each variable",
+        f"Where in the {where} each variable is read best. The place is chosen on validation "
+        "prompts and scored on others, so another may score a little higher.",
     )
     report.show(
         best[[*keys, "metric", "score", "low", "high", "untrained", "control"]],
@@ -109,9 +102,11 @@ def _draw(report: plots.Report, table: pd.DataFrame, where: str) -> None:
         text = _finding(first[first["target"] == target], peak, metric, where)
         if place < 2:
             report.findings.append(text)
-        rows = both[both["target"] == target]
+        rows = stream[stream["target"] == target]
         control = rows.assign(model="control", score=rows["control"], low=None, high=None)
-        lines = pd.concat([stream[stream["target"] == target], control])
+        places = rows[["target", "position", "site", "layer", "after"]]
+        untrained = places.merge(table[table["model"] == "untrained"])
+        lines = pd.concat([rows, untrained, control])
         report.section(
             str(target),
             f"{text} The curves follow the {where}, with a panel for each token.",
@@ -143,7 +138,7 @@ def _finding(first: pd.DataFrame, peak: pd.Series, metric: str, where: str) -> s
     ]
     if found:
         return f"{peak['target']} first becomes readable in the {where} {'; '.join(found)}."
-    if peak["low"] > peak["control"] + MARGIN:
+    if peak["decodable"]:
         return (
             f"{peak['target']} can be read from the {where} ({metric} {figure_of(peak, 'score'):.2f}), "
             f"but not clearly better than from the untrained model ({peak['untrained']:z.2f}), so it "
@@ -151,7 +146,7 @@ def _finding(first: pd.DataFrame, peak: pd.Series, metric: str, where: str) -> s
         )
     return (
         f"For {peak['target']}, no interval in the {where} is {MARGIN} above both the control and "
-        f"the untrained model. Its best {metric} there is {figure_of(peak, 'score'):.2f}, against "
+        f"the untrained model. At the best place its {metric} is {figure_of(peak, 'score'):.2f}, against "
         f"{peak['untrained']:z.2f} untrained."
     )
 

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from analyses._reports.introduction import token_row
 from analyses._reports.study import NameOrModel, StudyOptions, launch, run_study
 from analyses._reports.subject import open_subject
 from analyses._reports.words import figure_of
-from cfinterp import experiments, hooks, plots, probes
+from cfinterp import experiments, plots, probes
 from cfinterp.commands import announce
 from cfinterp.errors import require
 
@@ -53,27 +52,8 @@ def study(options: Options) -> plots.Report:
     probe, (train, test) = probes.Logistic(options.c), _sentences(options)
     subject = open_subject(options.model, options)
     require(subject.run is None, f"{subject.name} reads no text. Give a Hugging Face model.")
-    parts = ["train"] * len(train) + ["test"] * len(test)
-    if len(options.c) > 1:
-        for index in np.random.default_rng(options.seed).permutation(len(train))[::10]:
-            parts[index] = "validation"
-    sentences = [*train, *test]
-    lengths = [len(words) for words, _ in sentences]
-    announce(f"Reading {sum(lengths):,} words")
-    vectors = hooks.word_vectors(subject.model, [words for words, _ in sentences])
-    features = {("resid", depth): each for depth, each in enumerate(vectors.values())}
-    announce("Fitting probes")
-    table = probes.fit(
-        features,
-        {"upos": [tag for _, tags in sentences for tag in tags]},
-        probe=probe,
-        metrics=["accuracy", "selectivity"],
-        groups=np.repeat(np.arange(len(sentences)), lengths),
-        types=[word.lower() for words, _ in sentences for word in words],
-        split=np.repeat(parts, lengths),
-        model=subject.name,
-        seed=options.seed,
-    )
+    announce(f"Probing {sum(len(words) for words, _ in [*train, *test]):,} words")
+    table = experiments.probe_tags(subject.model, train, test, probe=probe, seed=options.seed)
     report = subject.report(
         "Part-of-speech probes",
         f"{len(train):,} sentences to fit, {len(test):,} to score",
@@ -89,12 +69,10 @@ def study(options: Options) -> plots.Report:
     report.define({"selectivity": "The accuracy on the real tags minus that on the control task."})
     if options.train_file is None:
         report.warn(
-            f"This ran on the built-in sample of {len(sentences)} model-labelled sentences, which "
+            f"This ran on the built-in sample of {len(train) + len(test)} model-labelled sentences, which "
             "only shows the method. For figures to quote, give --train-file and --test-file."
         )
-    # The column `layer` counts the layers that a vector has passed through.
-    names = [f"layer {depth - 1}" if depth else "embedding" for depth in table["layer"]]
-    report.tables["probes"] = table = table.assign(after=names)
+    report.tables["probes"] = table = table.assign(model=subject.name)
     _draw(report, table)
     return report
 
@@ -117,7 +95,7 @@ def _sentences(options: Options) -> tuple[Sequence[Sentence], Sequence[Sentence]
 def _draw(report: plots.Report, table: pd.DataFrame) -> None:
     accuracy, selectivity = (table[table["metric"] == name] for name in ("accuracy", "selectivity"))
     best, first, last = (
-        accuracy.loc[accuracy["score"].idxmax()],
+        accuracy.loc[accuracy["validation"].idxmax()],
         *(selectivity.iloc[i] for i in (0, -1)),
     )
     trend = (
@@ -129,7 +107,8 @@ def _draw(report: plots.Report, table: pd.DataFrame) -> None:
     )
     report.findings += [
         f"Accuracy peaks after {best['after'].replace('embedding', 'the embedding')}: "
-        f"{figure_of(best, 'score'):.3f}, against {best['control']:.3f} on the control task.",
+        f"{figure_of(best, 'score'):.3f}, against {best['control']:.3f} on the control task. That "
+        "layer was chosen on a tenth of the training sentences, and not on those that score it.",
         f"Selectivity {trend} with depth, from {figure_of(first, 'score'):.3f} at the embedding to "
         f"{figure_of(last, 'score'):.3f} after {last['after']}.",
     ]

@@ -28,10 +28,9 @@ class Sheet:
         path: Path,
         max_bytes: int,
         separators: str = "\t;|, ",
-        keep_spaces: bool = False,
         has_header: bool = False,
     ) -> None:
-        self._keep_spaces, self._has_header = keep_spaces, has_header
+        self._has_header = has_header
         self.path, self._text = path, read_text(path, max_bytes)
         require("\0" not in self._text, f"{path} is not a text file. Save it as CSV in UTF-8.")
         declared = re.match(r"sep=(.)\n", self._text)
@@ -40,7 +39,7 @@ class Sheet:
         self._commas_are_decimal = False
         self.separator, self.width, self._widest = separators[0], 1, 1
         for separator in declared[1] if declared else separators:
-            sample = [cells for _, cells in itertools.islice(self._split(separator), 40)]
+            sample = [cells for _, cells in itertools.islice(self._split(separator, True), 40)]
             require(sample, f"{path} has no rows. Check that it was saved.")
             if max(statistics.multimode(map(len, sample))) > 1:
                 filled = [sum(map(bool, cells)) for cells in sample]
@@ -58,13 +57,13 @@ class Sheet:
 
         return itertools.dropwhile(is_title, self._split(self.separator))
 
-    def _split(self, separator: str) -> Iterator[Row]:
+    def _split(self, separator: str, trying: bool = False) -> Iterator[Row]:
         # Between tabs a lone quotation mark is a word or a tag, and opens nothing.
         tabs = separator == "\t"
         reader = csv.reader(
             io.StringIO(self._text),
             delimiter=separator,
-            skipinitialspace=not self._keep_spaces,
+            skipinitialspace=True,
             quoting=csv.QUOTE_NONE if tabs else csv.QUOTE_MINIMAL,
         )
         try:
@@ -75,9 +74,10 @@ class Sheet:
                         for c in cells
                     ]
                 if any(stripped := [cell.strip() for cell in cells]):
-                    yield reader.line_num, cells if self._keep_spaces else stripped
+                    yield reader.line_num, stripped
         except csv.Error as error:
-            if "field larger" not in str(error):  # else a long line, under the wrong separator
+            # While separators are being tried, a long line is one field under the wrong one.
+            if not trying or "field larger" not in str(error):
                 raise InputError(f"{self.path}, line {reader.line_num}: {error}.") from None
             yield reader.line_num, [""]
 

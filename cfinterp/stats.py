@@ -27,6 +27,7 @@ __all__ = [
     "median_interval",
     "proportion_interval",
     "ratio_interval",
+    "share_interval",
 ]
 
 RESAMPLES, TAIL = 1000, 0.025
@@ -207,6 +208,44 @@ def proportion_interval(
     low = torch.as_tensor(special.betaincinv(k, rest + 1, TAIL)).where(share != 0, 0)
     high = torch.as_tensor(special.betaincinv(k + 1, rest, 1 - TAIL)).where(share != 1, 1)
     return torch.stack([share, *(end.where(units > 1, math.nan) for end in (low, high))])
+
+
+def share_interval(
+    parts: Shaped[Tensor, "units ..."], wholes: Shaped[Tensor, "units ..."]
+) -> Float[Tensor, "3 ..."]:
+    """Estimate Σ parts / Σ wholes for amounts, such as attention, with a 95% interval inside [0, 1].
+
+    A sample can lack the rare unit that lies at the other bound. So each end is that of the Bayesian
+    bootstrap with one more unit at its own bound (Gaffke 2005), in a beta approximation. For ones
+    and zeros that is Clopper and Pearson's interval.
+
+    Args:
+        parts: Each unit's part, from 0 to its whole.
+        wholes: Its whole. Missing trailing axes broadcast.
+
+    Returns:
+        Value, low and high, stacked on the first axis. A single unit gives no interval.
+
+    Example:
+        >>> attention = torch.tensor([0.99] * 19 + [0.6])
+        >>> format(estimate(share_interval(attention, torch.ones(20))), ".2f")
+        '0.97 [0.81, 1.00]'
+    """
+    parts, wholes = _paired(parts, wholes)
+    # Attention in half precision can add up to a little more than 1.
+    require(not ((parts < 0) | (parts > wholes * 1.02)).any(), "Each unit needs 0 ≤ part ≤ whole.")
+    parts, total, units = parts.minimum(wholes), wholes.sum(0), (wholes > 0).sum(0)
+    share, extra = _finite(parts.sum(0) / total), wholes.square().sum(0) / total
+    ends = []
+    for bound, level, outer in ((0, TAIL, torch.minimum), (1, 1 - TAIL, torch.maximum)):
+        mean = (share * total + bound * extra) / (total + extra)
+        squares = (parts - mean * wholes).square().sum(0) + ((bound - mean) * extra) ** 2
+        variance = squares / (total + extra) ** 2 * (units + 1) / (units + 2)
+        size = mean * (1 - mean) / variance - 1
+        shape = (mean * size).numpy(), ((1 - mean) * size).numpy()
+        end = torch.as_tensor(special.betaincinv(*shape, level))
+        ends.append(outer(end.where(variance > 1e-20, share), share).where(units > 1, math.nan))
+    return torch.stack([share, *ends])
 
 
 def median_interval(values: Shaped[Tensor, "units ..."]) -> Float[Tensor, "3 ..."]:

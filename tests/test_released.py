@@ -1,70 +1,135 @@
-"""What commit 6a207b5 released keeps working. Both fixtures were recorded from that commit.
+"""What commits 6a207b5 and cad7655 released keeps working. They recorded every fixture here."""
 
-The probes' `team` method is left out, since its argument and its result were both private.
-"""
-
-import inspect
+import ast
+import importlib
 import json
-import pkgutil
 from pathlib import Path
 
 import pytest
+import surface
+import torch
 
 import cfinterp
-from cfinterp import hooks, probes
+from cfinterp import causal, hooks, probes
 
 FIXTURES = Path(__file__).parent / "fixtures"
+RELEASED = json.loads((FIXTURES / "released-names.json").read_text())
 
 
-def arguments(function):
-    """[name, kind, default] of each argument; a default that is not a plain value is only noted."""
-    plain = (bool, int, float, str, type(None))
-    return [
-        [
-            p.name,
-            p.kind.name,
-            "required"
-            if p.default is p.empty
-            else repr(p.default)
-            if isinstance(p.default, plain)
-            else "given",
-        ]
-        for p in inspect.signature(function).parameters.values()
-    ]
+def arguments(signature):
+    """{name: (kind, place, default)}. The default is None if the argument is required."""
+    given = ast.parse(f"def f{signature}: ...").body[0].args
+    ordered = [*given.posonlyargs, *given.args]
+    defaults = [None] * (len(ordered) - len(given.defaults)) + given.defaults
+    found = {
+        each.arg: ("either" if each in given.args else "position", place, default)
+        for place, (each, default) in enumerate(zip(ordered, defaults, strict=True))
+    }
+    for each, default in zip(given.kwonlyargs, given.kw_defaults, strict=True):
+        found[each.arg] = ("keyword", None, default)
+    for stars, each in (("*", given.vararg), ("**", given.kwarg)):
+        if each is not None:
+            found[stars] = (stars, len(ordered) if stars == "*" else None, ast.Constant(...))
+    return {name: (*rest, value and ast.unparse(value)) for name, (*rest, value) in found.items()}
 
 
 def breaks(released, present):
-    """The ways in which a call that suited the released arguments would now fail or change."""
-    now = {name: (place, kind, default) for place, (name, kind, default) in enumerate(present)}
-    for place, (name, kind, default) in enumerate(released):
-        if kind.startswith("VAR"):
-            continue
-        if name not in now:
-            yield f"{name} is gone"
-        elif kind != "KEYWORD_ONLY" and now[name][:2] != (place, kind):
-            yield f"{name} has moved"
-        elif default not in ("required", now[name][2]):
-            yield f"{name} has another default"
-    known = {name for name, _, default in released if default == "required"}
-    for name, kind, default in present:
-        if default == "required" and name not in known and not kind.startswith("VAR"):
-            yield f"{name} is now required"
+    """The ways in which a use that suited the released signature would now fail or change."""
+    if present is None:
+        yield "it is gone"
+    elif bool(released) != bool(present):
+        yield "it was a function and is data, or the reverse"
+    elif released:
+        then, now = arguments(released), arguments(present)
+        for name, (kind, place, default) in then.items():
+            if name not in now:
+                yield f"{name} is gone"
+            elif now[name][0] not in (kind, "either") or place not in (None, now[name][1]):
+                yield f"{name} has moved"
+            elif default not in (None, now[name][2]):
+                yield f"{name} has another default"
+        for name, (_, _, default) in now.items():
+            if default is None and name not in then:
+                yield f"{name} is new and required"
 
 
-def test_every_released_name_argument_and_study_option_stands():
-    faults = []
-    for path, released in json.loads((FIXTURES / "released-names.json").read_text()).items():
-        value = pkgutil.resolve_name(path)
-        faults += [
-            f"{path}: {fault}" for fault in breaks(released, arguments(value) if released else [])
-        ]
-    assert not faults
+@pytest.mark.parametrize(
+    ("present", "count"),
+    [
+        ("(a, b=1, *, c=2, **more)", 0),
+        ("(a=0, b=1, c=2, *, d=3, **others)", 0),
+        ("(a, e, b=1, *, c=5)", 4),
+        ("(a, b, *, c=2, **more)", 1),
+        ("(a, /, *, b=1, c=2, **more)", 2),
+        ("", 1),
+        (None, 1),
+    ],
+)
+def test_a_break_is_noticed(present, count):
+    assert len(list(breaks("(a, b=1, *, c=2, **options)", present))) == count
 
 
-def test_a_break_is_noticed():
-    released = arguments(lambda a, b=1, *, c=2, d=3: None)
-    assert not list(breaks(released, arguments(lambda a=0, b=1, e=0, *, d=3, c=2: None)))
-    assert len(list(breaks(released, arguments(lambda a, e, b=1, *, c=5: None)))) == 4
+def test_every_released_name_member_and_argument_stands():
+    present, faults = surface.names(), []
+    for path in filter(lambda key: ":" in key, RELEASED):
+        for promise in RELEASED[path]:
+            member, bracket, rest = promise.partition("(")
+            found = breaks(bracket + rest, present.get(path, {}).get(member))
+            faults += [f"{path}{member}: {fault}" for fault in found]
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("command", [key for key in RELEASED if ":" not in key])
+def test_every_released_flag_stands_and_no_other_is_required(command):
+    released, present = set(RELEASED[command]), set(surface.flags(command))
+    assert "--out" in released
+    assert not {flag for flag in released - present if not flag.endswith("!")}
+    assert not {flag for flag in present - released if flag.endswith("!")}
+
+
+def test_the_module_that_the_released_docs_name_imports():
+    lens = importlib.import_module("cfinterp.models.lens")
+    assert lens.load_pretrained is cfinterp.models.load_pretrained
+
+
+def test_a_probe_that_overrides_team_is_trained_by_it():
+    seen = []
+
+    class Watched(probes.MLP):
+        @classmethod
+        def team(cls, settings, problem):
+            seen.append(super().team(settings, problem))
+            return seen[-1]
+
+    x = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+    own, plain = (
+        probes.fit(x, {"sign": x[:, 0] > 0}, probe=kind((8,), epochs=3))["score"].tolist()
+        for kind in (Watched, probes.MLP)
+    )
+    assert own == plain and seen[0].params["weight0"].shape[2:] == (8, 4)
+
+
+def alignment_at_work(found):
+    """All that a stored alignment holds, and what it does to the run that it was found in."""
+    run = cfinterp.load("regression", device="cpu")
+    pairs = causal.swaps(run.task, "abduct", "noise", 64, n=6, hold=["theta"], seed=1)
+    with hooks.erase(run.model, found):
+        erased = hooks.predict(run.model, pairs.base)
+    return {
+        "row": found.row(),
+        "words": [found.score.caveat, *map(str, found.sites)],
+        **{f"control {name}": list(each) for name, each in found.controls.items()},
+        "tensors": [x.square().sum().item() for x in (*found.bases, *found.centres, found.terms)],
+        "erased": erased[:4].flatten().tolist(),
+        "swapped": hooks.swap_score(run.model, pairs, found).value,
+    }
+
+
+def test_a_stored_alignment_opens_whole_and_acts_the_same():
+    found = alignment_at_work(hooks.Alignment.load(FIXTURES / "alignment-1.safetensors"))
+    for name, expected in json.loads((FIXTURES / "alignment-1-expected.json").read_text()).items():
+        own = {key: found[name][key] for key in expected} if name == "row" else found[name]
+        assert own == pytest.approx(expected, rel=1e-3, abs=1e-4, nan_ok=True), name
 
 
 def results():

@@ -5,10 +5,11 @@ from cfinterp.experiments.abduction import trace_abduction
 from cfinterp.experiments.algorithms.verdict import Verdict, compare_algorithms
 from cfinterp.experiments.emergence import emergence_curves
 from cfinterp.experiments.gridworld import GridWorldProbes
-from cfinterp.experiments.latents import probe_latents
+from cfinterp.experiments.latents import locate_latents, probe_latents
 from cfinterp.experiments.mechanisms import RunComparison, compare_runs
 from cfinterp.experiments.onsets import emergence_onsets
 from cfinterp.experiments.planting import planting_loss
+from cfinterp.experiments.tags import probe_tags
 from cfinterp.experiments.trajectories import trajectory_errors
 from cfinterp.experiments.treebank import read_conllu
 
@@ -20,8 +21,10 @@ __all__ = [
     "compare_runs",
     "emergence_curves",
     "emergence_onsets",
+    "locate_latents",
     "planting_loss",
     "probe_latents",
+    "probe_tags",
     "read_conllu",
     "trace_abduction",
     "trajectory_errors",

@@ -23,7 +23,8 @@ def probe_latents(
         seed: Seeds the split, the control and the intervals.
 
     Returns:
-        The table of `probes.fit`, with a row for each site, position and latent.
+        The table of `probes.fit`, with a row for each site, position and latent, and the column
+        `validation` to choose among them by.
 
     Example:
         >>> import cfinterp
@@ -48,5 +49,36 @@ def probe_latents(
         # Only layer 0's resid_pre is not also a resid_post.
         kept = {key: t[:, own] for key, t in whole.items() if key[0] != "resid_pre" or key[1] == 0}
         here = Activations(kept, whole.mask[:, own], name)
-        tables.append(probes.fit(here, latents, probe=probe, seed=seed))
+        tables.append(probes.fit(here, latents, probe=probe, validation=True, seed=seed))
     return pd.concat(tables, ignore_index=True)
+
+
+def locate_latents(
+    trained: pd.DataFrame, untrained: pd.DataFrame, margin: float = 0.1
+) -> pd.DataFrame:
+    """Say where in the residual stream each latent variable can be read, and where it is read best.
+
+    Args:
+        trained: The table of `probe_latents` for a run.
+        untrained: The same for `run.untrained()`.
+        margin: How far a probe's interval must lie above both its control and the untrained score.
+
+    Returns:
+        The trained model's rows for the residual stream, by depth. `blocks` counts the layers passed,
+        `after` names the last, and `untrained` is the other table's score. `decodable` rows clear the
+        control, and `readable` ones the untrained model too. `first` marks each target's earliest
+        readable row at each position. `best` marks its row with the highest `validation` score, so
+        that the rows which choose the place are not those that score it.
+    """
+    keys = ["target", "position", "site", "layer"]
+    table = trained[trained["site"].str.startswith("resid")]
+    table = table.join(untrained[untrained["head"].isna()].set_index(keys)["score"].rename("untrained"), on=keys)
+    late = table["site"] == "resid_post"
+    table["blocks"] = table["layer"] + late
+    table["after"] = ("layer " + table["layer"].astype(str)).where(late, "embedding")
+    table = table.sort_values("blocks", kind="stable", ignore_index=True)
+    table["decodable"] = table["low"] > table["control"] + margin
+    table["readable"] = table["low"] > table[["control", "untrained"]].max(axis=1) + margin
+    table["first"] = table["readable"] & ~table.duplicated(["target", "position", "readable"])
+    ranked = table.sort_values("validation", ascending=False, kind="stable")
+    return table.assign(best=~ranked.duplicated("target"))

@@ -1,7 +1,7 @@
 """Turning what a user gives as prompts into a `Batch`."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from cfinterp.tasks import Batch, Pairs
 
 Prompts = Batch | Pairs | Shaped[Tensor, "..."] | str | Iterable[Any]
 """A batch, pairs (their base prompts), token ids [batch, pos], texts, or what a tokenizer returns."""
+MAX_PADDING = 2**25
+"""The most pad tokens in one batch."""
 
 
 def read_tokens(
@@ -39,7 +41,7 @@ def read_tokens(
     )
     if isinstance(rows, list) and rows and all(isinstance(row, str) for row in rows):
         require(attention_mask is None, "Texts get a mask of their own; leave attention_mask out.")
-        return _stacked(_tokenise(lens, rows))
+        return padded(tokenise(lens, rows), lens.cfg.n_ctx)  # type: ignore[union-attr]
     tokens, ragged = _stacked(rows)
     if attention_mask is not None:
         return tokens, torch.as_tensor(attention_mask)
@@ -52,11 +54,32 @@ def _stacked(rows: Any) -> tuple[Shaped[Tensor, "..."], Bool[Tensor, "..."]]:
     try:
         if isinstance(rows, Tensor) or not len(rows) or not torch.as_tensor(rows[0]).ndim:
             return (whole := torch.as_tensor(rows)), torch.ones_like(whole, dtype=torch.bool)
-        each = [torch.as_tensor(row) for row in rows]
-        pad = torch.nn.utils.rnn.pad_sequence
-        return pad(each, True), pad([torch.ones_like(row, dtype=torch.bool) for row in each], True)
+        return padded([torch.as_tensor(row) for row in rows])
+    except InputError:
+        raise
     except (TypeError, ValueError, RuntimeError):
         raise InputError("Give a Batch, token ids, a text or a list of texts.") from None
+
+
+def padded(
+    prompts: Sequence[Shaped[Tensor, "..."]], n_ctx: int | None = None, rows: Sequence[str] = ()
+) -> tuple[Shaped[Tensor, "..."], Bool[Tensor, "..."]]:
+    """Prompts padded on the right, and their mask. `rows` is what a message calls each."""
+    lengths = [len(each) for each in prompts]
+    longest = max(lengths)
+    row = rows[lengths.index(longest)] if rows else f"Prompt {lengths.index(longest)}"
+    require(
+        n_ctx is None or longest <= n_ctx,
+        f"{row} has {longest} tokens and the model's context holds {n_ctx}. Shorten it.",
+    )
+    require(
+        longest * len(lengths) - sum(lengths) <= MAX_PADDING,
+        f"{row} has {longest} tokens. Padding the others to it would take over {MAX_PADDING:,} "
+        "tokens. Shorten it, or give fewer prompts at a time.",
+    )
+    pad = torch.nn.utils.rnn.pad_sequence
+    ones = [torch.ones_like(each, dtype=torch.bool) for each in prompts]
+    return pad(list(prompts), True), pad(ones, True)
 
 
 def padding_mask(lens: Lens | None, tokens: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
@@ -112,19 +135,24 @@ def token_batch(
     )
 
 
-def _tokenise(lens: Lens | None, texts: list[str]) -> list[Int[Tensor, " _"]]:
+def tokenise(
+    lens: Lens | None, texts: Sequence[str], rows: Sequence[str] = ()
+) -> list[Int[Tensor, " _"]]:
     """Each text's tokens, as `to_tokens` gives them for that text alone."""
     if lens is None or lens.tokenizer is None:
         raise InputError("This model has no tokenizer; give token ids, not text.")
-    rows = [lens.to_tokens(text, truncate=False)[0] for text in texts]
+    found = [lens.to_tokens(text, truncate=False)[0] for text in texts]
     start = lens.tokenizer.bos_token_id
-    if doubled := [i for i, row in enumerate(rows) if row[:2].tolist() == [start, start]]:
+    rows = rows or [f"Text {index}" for index in range(len(texts))]
+    for row, tokens in zip(rows, found, strict=True):
+        require(len(tokens), f"{row} has no tokens. Fill it in or leave it out.")
+    if doubled := [i for i, tokens in enumerate(found) if tokens[:2].tolist() == [start, start]]:
         warnings.warn(
-            f"Text {doubled[0]} begins with the start token, and the model adds another. Remove it "
+            f"{rows[doubled[0]]} begins with the start token, and the model adds another. Remove it "
             "from the text, or pass token ids.",
             stacklevel=2,
         )
-    return rows
+    return found
 
 
 def check_tokens(ids: Int[Tensor, "batch pos"], n_ctx: int, d_vocab: int) -> None:

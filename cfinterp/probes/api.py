@@ -26,6 +26,7 @@ def fit(
     control: Control = "auto",
     split: Any = (0.6, 0.2, 0.2),
     select: bool = True,
+    validation: bool = False,
     complexity_bound: float | None = None,
     model: str = "model",
     seed: int = 0,
@@ -46,6 +47,8 @@ def fit(
         control: The kind of control, None, or your own labels for each target.
         split: The shares of the groups, or each row's part: "train", "validation" or "test".
         select: Keep each kind of probe's best setting on the validation rows. False keeps them all.
+        validation: Add a column `validation`, with the score on the validation rows. Choose the best
+            site by it, since the highest of many test scores is too high.
         complexity_bound: The hypervolume's bound. By default the largest complexity of the probes.
         model: The table's `model` column.
         seed: Seeds the split, the controls, the training and the intervals.
@@ -64,8 +67,9 @@ def fit(
         >>> bool(table["score"][0] > 0.99 and table["control"][0] < 0.1)
         True
     """
-    given = {k: v for k, v in locals().items() if k not in ("features", "targets", "misspelt")}
-    return probe_table(Experiment(features, targets, build(Options, given | misspelt, "option")))
+    given = {k: v for k, v in locals().items() if k in Options.__annotations__}
+    experiment = Experiment(features, targets, build(Options, given | misspelt, "option"))
+    return probe_table(experiment, validation=validation)
 
 
 def fit_bank(features: Any, targets: Mapping[str, Any], **options: Any) -> Bank:
@@ -74,7 +78,7 @@ def fit_bank(features: Any, targets: Mapping[str, Any], **options: Any) -> Bank:
     Args:
         features: As for `fit`.
         targets: As for `fit`.
-        **options: Any keyword of `fit`.
+        **options: Any keyword of `fit` but `validation`.
 
     Returns:
         The probes, with their table.

@@ -10,7 +10,7 @@ from cfinterp.hooks.core.collection import stream
 from cfinterp.hooks.core.positions import resolve_positions
 from cfinterp.models import Model
 from cfinterp.models.seam.lens import Lens
-from cfinterp.stats import ratio_interval
+from cfinterp.stats import share_interval
 from cfinterp.tasks import Batch
 
 RATES = (0.6, 0.7, 0.8, 0.9)
@@ -30,7 +30,7 @@ def attention_decay(
         model: `run.model`, or a TransformerLens model.
         batch: A task's batch.
         queries: The named position whose attention is measured.
-        seed: Seeds the intervals.
+        seed: Has no effect, since these intervals draw nothing at random.
 
     Returns:
         The `decaying` scores, with the columns of `head_scores`. Then the profile, with one row per
@@ -47,8 +47,8 @@ def attention_decay(
         profiles.append(back[..., :REACH].sum(-2))
     counts, seen = (at >= 0).sum(1), distance <= at[..., None]
     chance = _overlap(seen / seen.sum(-1, keepdim=True).clamp_min(1), seen).sum() / counts.sum()
-    table = head_table(ratio_interval(torch.cat(scores), counts, seed), "score")
-    profile = ratio_interval(torch.cat(profiles), counts, seed)
+    table = head_table(share_interval(torch.cat(scores), counts), "score")
+    profile = share_interval(torch.cat(profiles), counts)
     axes = dict(zip(("layer", "head", "distance"), map(range, profile.shape[1:]), strict=True))
     return (
         table.assign(kind="decaying", query=queries, chance=chance.item()),

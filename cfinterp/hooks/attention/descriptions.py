@@ -20,7 +20,7 @@ from cfinterp.models import Adapter, Model
 from cfinterp.models.prompts import Prompts, check_tokens
 from cfinterp.models.read_in import token_ids
 from cfinterp.models.seam.lens import Lens
-from cfinterp.stats import ratio_interval
+from cfinterp.stats import ratio_interval, share_interval
 from cfinterp.tasks import Batch
 
 
@@ -87,7 +87,10 @@ def describe_attention(
     counts = torch.cat(
         [real.sum(1, True).expand(-1, 2), by_role.repeat_interleave(len(names), 1)], 1
     )
-    intervals = ratio_interval(torch.cat(sums), counts[:, None, None], seed)
+    measured, queries = torch.cat(sums), counts[:, None, None]
+    most = torch.tensor([math.log2(prompts.length), prompts.length - 1], dtype=torch.float64)
+    intervals = ratio_interval(measured[..., :2], queries[..., :2], seed).minimum(most)
+    shares = share_interval(measured[..., 2:], queries[..., 2:])
     chance = (torch.cat(chances).sum(0) / counts.sum(0)).repeat_interleave(adapter.n_heads, 0)
     heads = [
         head_table(intervals[..., i], "value").assign(
@@ -97,7 +100,7 @@ def describe_attention(
     ]
     axes = {"layer": range(adapter.n_layers), "head": range(adapter.n_heads)}
     between = interval_table(
-        intervals[..., 2:], "attention", **axes, query_role=names, key_role=names
+        shares, "attention", **axes, query_role=names, key_role=names
     )
     return AttentionSummary(
         pd.concat(heads, ignore_index=True)[

@@ -33,7 +33,7 @@ def head_roles(model: Model | Lens, batch: Prompts, *, seed: int = 0) -> pd.Data
         model: `run.model`, or a TransformerLens model.
         batch: The prompts. Pairs of texts get up to three more named positions: `changed`, the first
             token in which a pair differs, and `answer` and `wrong`, where those first occur.
-        seed: Seeds the intervals.
+        seed: Has no effect, since these intervals draw nothing at random.
 
     Returns:
         One row per head: layer, head, role, score, low, high, chance. A head that is nowhere 0.2
@@ -59,7 +59,7 @@ def head_roles(model: Model | Lens, batch: Prompts, *, seed: int = 0) -> pd.Data
     relations = (*prompts.relations, *between)
     kinds = dict.fromkeys([*(relation.kind for relation in relations), *TOKEN_KINDS])
     scored = prompts.replace(positions=places, relations=relations)
-    scores = head_scores(model, scored, kinds, seed=seed).rename(columns={"kind": "role"})
+    scores = head_scores(model, scored, kinds).rename(columns={"kind": "role"})
     excess = scores["score"] - scores["chance"]
     narrow = scores["role"].isin([relation.kind for relation in between])
     ranked = scores.assign(strength=excess.where(~narrow, NARROW * excess))[excess >= NAMED]

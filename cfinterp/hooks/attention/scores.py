@@ -18,7 +18,7 @@ from cfinterp.models.prompts import Prompts, check_tokens
 from cfinterp.models.read_in import token_ids
 from cfinterp.models.seam.anatomy import without_hooks
 from cfinterp.models.seam.lens import Lens
-from cfinterp.stats import ratio_interval
+from cfinterp.stats import share_interval
 from cfinterp.tasks import Batch
 
 COLUMNS = ["layer", "head", "kind", "query", "score", "low", "high", "chance"]
@@ -43,7 +43,7 @@ def head_scores(
         kinds: The relations to score. By default they are the task's own, `previous_token`,
             `duplicate_token`, `induction` and `copying`, where the prompts have a query for them.
         attention_mask: For token ids, 0 at padding.
-        seed: Seeds the intervals.
+        seed: Has no effect, since these intervals draw nothing at random.
 
     Returns:
         One row per head and kind: layer, head, kind, query, score, low, high, chance. The interval
@@ -78,7 +78,7 @@ def head_scores(
             torch.cat, zip(*(p[kind, query] for p in parts), strict=True)
         )
         if kind in wanted and (kinds is not None or count.any()):
-            table = head_table(ratio_interval(attention, count, seed), "score")
+            table = head_table(share_interval(attention, count), "score")
             chance_level = (chance.sum(0) / count.sum()).double().numpy().repeat(adapter.n_heads)
             tables.append(table.assign(kind=kind, query=query, chance=chance_level))
     if "copying" in wanted:

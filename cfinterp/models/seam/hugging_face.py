@@ -5,6 +5,7 @@ the report that says so. This module reads that report.
 """
 
 import contextlib
+import functools
 import re
 import threading
 import warnings
@@ -108,10 +109,11 @@ def _reported() -> Iterator[tuple[list[str], dict[Any, Published | None]]]:
     def from_pretrained(cls: type, name: Any, *args: Any, **options: Any) -> Any:
         if threading.get_ident() != thread or options.get("output_loading_info"):
             return original.__func__(cls, name, *args, **options)
-        model, info = original.__func__(cls, name, *args, **options, output_loading_info=True)
+        load = functools.partial(original.__func__, cls, name, *args)
+        model, info = load(**options, output_loading_info=True)
         reports.extend(_check(str(name), model, info["missing_keys"], info["unexpected_keys"]))
         if not info["missing_keys"]:
-            published[model] = Published.of(model)
+            published[model] = Published.by_default(load, model.config, model.dtype)
         return model
 
     with _LOADING:

@@ -170,12 +170,3 @@ def lens_views(net: FusedTransformer, read: Callable[[Any], Tensor]) -> dict[str
     read_out = read(net.read_out.weight)
     views["unembed.W_U" if hooked else "unembed.weight"] = read_out.T if hooked else read_out
     return views
-
-
-def __getattr__(name: str) -> Any:
-    """Keep `load_pretrained` importable from here, as well as from `cfinterp.models`."""
-    if name != "load_pretrained":
-        raise AttributeError(name)
-    from cfinterp.models.seam.hugging_face import load_pretrained
-
-    return load_pretrained

@@ -17,7 +17,7 @@ from cfinterp.probes.evaluation.experiment import Experiment, Member
 from cfinterp.probes.evaluation.metrics import Accuracy, Metric, hypervolume
 from cfinterp.probes.evaluation.scoring import interval, tally
 from cfinterp.probes.fitters.base import Fitted
-from cfinterp.probes.inputs.splits import TEST, TRAIN
+from cfinterp.probes.inputs.splits import TEST, TRAIN, VALIDATION
 from cfinterp.stats import bootstrap, ratio_interval
 
 COLUMNS = [
@@ -27,15 +27,19 @@ COLUMNS = [
 
 
 @full_precision()
-def probe_table(experiment: Experiment, bounds: dict[str, float] | None = None) -> pd.DataFrame:
+def probe_table(
+    experiment: Experiment, bounds: dict[str, float] | None = None, validation: bool = False
+) -> pd.DataFrame:
     """A row for each reported probe and metric. `bounds` are the hypervolume's, by kind of probe."""
     scorer, options, rows = _Scorer(experiment), experiment.options, defaultdict(list)
+    validated = _validation_scores(experiment) if validation else {}
 
     def add(member: Member, metric: str, figures: list[float], setting: str, size: float) -> None:
         fitted, i, j = member
         site, target = fitted.sites[i], fitted.targets[j]
         about = options.model, *site, experiment.features.position, target.name, fitted.probe.name
-        rows[target.name, site].append((*about, metric, *figures, target.control, setting, size))
+        row = *about, metric, *figures, target.control, setting, size
+        rows[target.name, site].append((*row, validated.get((member, metric), math.nan)))
 
     scores = {fitted: scorer.scores(fitted) for fitted in {each[0] for each in experiment.members}}
     for member in experiment.members:
@@ -60,8 +64,32 @@ def probe_table(experiment: Experiment, bounds: dict[str, float] | None = None) 
         add(grid[0], "hypervolume", [*scorer.area(grid, 0, bound), control], setting, bound)
 
     order = [(target, site) for target in experiment.targets for site in experiment.features.dims]
-    table = pd.DataFrame([row for key in order for row in rows[key]], columns=COLUMNS)
-    return table.astype({"layer": "Int64", "head": "Int64"})
+    listed = [row for key in order for row in rows[key]]
+    table = pd.DataFrame(listed, columns=[*COLUMNS, "validation"])
+    return (table if validation else table[COLUMNS]).astype({"layer": "Int64", "head": "Int64"})
+
+
+def _validation_scores(experiment: Experiment) -> dict[tuple[Member, str], float]:
+    """Each reported probe's metrics on the validation rows."""
+    require(
+        len(experiment.split.rows(VALIDATION)),
+        "validation=True needs validation rows. Give them a part of the split.",
+    )
+    metrics = {
+        fitted: {each.name: each for each in measures if isinstance(each, Metric)}
+        for fitted, measures in experiment.measures.items()
+    }
+    sums = tally(metrics, experiment.features, experiment.split, VALIDATION)
+    values = {
+        (fitted, name): metric.value(*(term.double().sum(0)[None] for term in sums[fitted][name]))
+        for fitted in metrics
+        for name, metric in metrics[fitted].items()
+    }
+    return {
+        (member, name): float(member.pick(values[member.fitted, name][0])[0])
+        for member in experiment.members
+        for name in metrics[member.fitted]
+    }
 
 
 def largest_complexities(experiments: Iterable[Experiment]) -> dict[str, float]:

@@ -79,6 +79,11 @@ class DescentProbe(Probe):
         """The untrained ensemble of these settings."""
 
     @classmethod
+    def team(cls, settings: Sequence[Any], problem: Problem) -> ProbeEnsemble:
+        """Another name for `ensemble`. A subclass may override either."""
+        return cls.ensemble(settings, problem)
+
+    @classmethod
     def fit_all(cls, settings: Sequence[Any], problem: Problem) -> list[Params]:
         require(
             problem.x_val.shape[1], f"A {cls.name} probe needs validation rows to pick its epoch."
@@ -89,7 +94,7 @@ class DescentProbe(Probe):
             alike[probe.structure, schedule, probe.mixed_precision].append(index)
         fitted: dict[int, Params] = {}
         for indices in alike.values():
-            ensemble = cls.ensemble([settings[index] for index in indices], problem)
+            ensemble = cls.team([settings[index] for index in indices], problem)
             with torch.enable_grad():
                 best = _descend(ensemble, settings[indices[0]], problem, len(indices))
             fitted |= dict(zip(indices, ensemble.separate(best), strict=True))
