@@ -18,6 +18,8 @@ from analyses._reports.mediation_views import (
 from analyses._reports.study import NameOrModel, StudyOptions, launch, run_study
 from analyses._reports.subject import open_run, run_report
 from analyses._reports.words import report_behaviour
+from functools import partial
+from cfinterp import hooks
 from cfinterp import experiments, plots
 from cfinterp.commands import announce
 from cfinterp.errors import require
@@ -90,7 +92,7 @@ def study(options: Options) -> plots.Report:
     report = run_report("Latent causal probing", run)
     report.introduce(QUESTION)
     report.define(TERMS)
-    figures = run.task.evaluate(run.model.read_unhooked, 1024, options.seed)
+    figures = run.task.evaluate(partial(hooks.predict, run.model), 1024, options.seed)
     table = pd.concat([final, untrained, maps], ignore_index=True)
     report.tables["mediation"] = table[list(dict.fromkeys([*FIRST, *table]))]
     draw_final(report, final, untrained, grid.task)

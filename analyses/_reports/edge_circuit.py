@@ -23,7 +23,6 @@ METRICS = {
     "kl": "the KL divergence from the clean output",
     "projection": "the projected output",
 }
-LOSSES = ("cross_entropy", "mse", "kl")
 TERMS = {
     "edge": "What one part of the model (the embedding, a head or an MLP) passes to a later one "
     "through the residual stream. A head has three inputs: its query, its key and its value. a1.0 "
@@ -67,8 +66,8 @@ def edge_circuit(
     assert whole.curve is not None
     report.define(TERMS)
     report.tables |= {
-        "edge_scores": scores.drop(columns="metric"),
-        "edge_circuit": circuit.drop(columns="metric"),
+        "edge_scores": scores.drop(columns=["metric", "better"]),
+        "edge_circuit": circuit.drop(columns=["metric", "better"]),
         "faithfulness": whole.curve,
     }
     nodes = sorted(set(circuit["source"]) - {"embed"}, key=_order)
@@ -100,7 +99,7 @@ def edge_circuit(
             "ones. Use more prompts."
         )
     helpful = 1 if found.full.value > found.empty.value else -1
-    if (helpful < 0) != (found.metric in LOSSES):
+    if (helpful < 0) != (found.metric in ("cross_entropy", "mse", "kl")):
         report.warn(
             "The model does better on the corrupt prompts than on the clean ones, so this circuit "
             "explains a mistake. Check that the answers belong to the clean prompts."
@@ -111,7 +110,7 @@ def edge_circuit(
             "response to the change, not the task."
         )
     _draw(report, circuit.assign(score=helpful * circuit["score"]), roles, found)
-    best = scores.head(10).drop(columns="metric")
+    best = scores.head(10).drop(columns=["metric", "better"])
     inside = best.merge(circuit, how="left", indicator=True)["_merge"] == "both"
     report.paragraph(
         "These ten edges have the largest absolute scores."

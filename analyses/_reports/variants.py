@@ -11,6 +11,8 @@ from typing import Any
 import pandas as pd
 
 import cfinterp
+from functools import partial
+from cfinterp import hooks
 from cfinterp import Config, experiments, plots, tasks
 from cfinterp.commands import announce
 from cfinterp.files import write_atomic
@@ -83,7 +85,7 @@ class Sweep:
 
         def measure() -> Rows:
             on_device = task.to(run.model.device)
-            figures = on_device.evaluate(run.model.read_unhooked, self.prompts, seed, n)
+            figures = on_device.evaluate(partial(hooks.predict, run.model), self.prompts, seed, n)
             own = {}
             if "share" in figures:
                 own = dict(zip(ABDUCTION, (*figures["share"], *figures["slope"]), strict=True))

@@ -3,7 +3,7 @@
 import graphlib
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -48,6 +48,9 @@ class Graph:
         >>> torch.equal(world.counterfactual(seen, x=0.0)["y"], seen["u"])
         True
     """
+
+    _drawing: ClassVar[Callable[..., "go.Figure"]]
+    """Set by the top of the package, since nothing in this folder knows how plots are made."""
 
     def __init__(self, /, **nodes: Node) -> None:
         require(nodes, "A graph needs a node, such as Graph(x=Normal(), y=lambda x: 2 * x).")
@@ -220,9 +223,7 @@ class Graph:
         Returns:
             A plotly figure.
         """
-        from cfinterp.plots import causal_graph  # the rest of this package needs no plotly
-
-        return causal_graph(self.parents, observed=observed)
+        return Graph._drawing(self.parents, observed)
 
     def _compute(self, name: str, values: Values) -> Any:
         node = self.nodes[name]

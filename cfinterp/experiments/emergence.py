@@ -7,6 +7,8 @@ import pandas as pd
 from rich.console import Console
 from rich.progress import track
 
+from functools import partial
+from cfinterp import hooks
 from cfinterp import hooks, probes
 from cfinterp.errors import require
 from cfinterp.tasks import Batch
@@ -60,7 +62,7 @@ def emergence_curves(run: Run, seed: int = 0) -> pd.DataFrame:
 
 
 def _behaviour(run: Run, seed: int) -> Iterator[Row]:
-    for name, figure in run.task.evaluate(run.model.read_unhooked, 1024, seed).items():
+    for name, figure in run.task.evaluate(partial(hooks.predict, run.model), 1024, seed).items():
         if name.endswith("error"):
             yield "error", name.removesuffix("error").rstrip("_") or "model", *figure
         elif name in ("slope", "accuracy", "correct") and not math.isnan(figure.value):

@@ -1,5 +1,6 @@
 """Probing a language model for each word's part of speech."""
 
+from cfinterp.probes.fitters.base import Probe
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import pandas as pd
 
 from cfinterp import hooks, probes
 
-type Tagged = tuple[Sequence[str], Sequence[str]]
+Tagged = tuple[Sequence[str], Sequence[str]]
 
 
 def probe_tags(
@@ -16,7 +17,7 @@ def probe_tags(
     train: Sequence[Tagged],
     test: Sequence[Tagged],
     *,
-    probe: probes.Probe | None = None,
+    probe: Probe | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
     """Probe the embedding and every layer for each word's tag, beside a control task.

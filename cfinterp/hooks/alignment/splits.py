@@ -9,12 +9,12 @@ from torch import Tensor
 
 from cfinterp.devices import seeded
 from cfinterp.errors import require
+from cfinterp.hooks.core.repeats import PROMPT_FIELDS, prompt_keys
 from cfinterp.tasks import Batch
 
 FEWEST_PAIRS = 16
 MOST_REUSED = 0.1
 """The share of the scored pairs that may have a prompt of the fitted ones, without a warning."""
-PROMPT_FIELDS = ("inputs", "read_at", "mask", "token_ids", "position_ids", "segment_ids")
 
 
 def distinct_rows(base: Batch, sources: Sequence[Batch], seed: int) -> Int[Tensor, " rows"]:
@@ -24,7 +24,7 @@ def distinct_rows(base: Batch, sources: Sequence[Batch], seed: int) -> Int[Tenso
         len(base) and set(sizes) == {len(base)},
         f"Give a source for each base prompt. There are {len(base)} bases, and sources for {sizes}.",
     )
-    groups = list(zip(*map(_prompt_keys, (base, *sources)), strict=True))
+    groups = list(zip(*map(prompt_keys, (base, *sources)), strict=True))
     order = torch.randperm(len(base), generator=seeded("alignment split", seed)).tolist()
     return torch.tensor(list({groups[row]: row for row in order}.values()))
 
@@ -33,7 +33,7 @@ def warn_of_reuse(
     batches: Sequence[Batch], fitted: Int[Tensor, " fitted"], scored: Int[Tensor, " scored"]
 ) -> None:
     """A subspace can learn each prompt's value by heart, and score well on new pairings of them."""
-    prompts = list(zip(*map(_prompt_keys, batches), strict=True))
+    prompts = list(zip(*map(prompt_keys, batches), strict=True))
     seen = {key for row in fitted.tolist() for key in prompts[row]}
     reused = [not seen.isdisjoint(prompts[row]) for row in scored.tolist()]
     if (share := sum(reused) / len(reused)) > MOST_REUSED:
@@ -52,14 +52,3 @@ def same_prompts(one: Batch, other: Batch) -> bool:
         (one.positions.get(n), other.positions.get(n)) for n in one.positions | other.positions
     ]
     return all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in both)
-
-
-def _prompt_keys(batch: Batch) -> list[bytes]:
-    """A key for each row, which rows of batches of one shape share if they are the same prompt."""
-    columns = [
-        value.detach().cpu().double().reshape(len(batch), -1)
-        for value in (*(getattr(batch, name) for name in PROMPT_FIELDS), *batch.positions.values())
-        if value is not None
-    ]
-    rows = torch.cat(columns, 1).nan_to_num() + 0.0  # which turns -0.0 into 0.0
-    return [row.tobytes() for row in rows.numpy()]

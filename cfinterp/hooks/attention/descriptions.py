@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
+from cfinterp.hooks.core.engine import observe
 from cfinterp.errors import require
 from cfinterp.hooks.attention.relations import uniform_attention
 from cfinterp.hooks.attention.tables import head_table, interval_table
@@ -77,7 +78,7 @@ def describe_attention(
     sums, chances = [], []
     for chunk in adapter.chunks(prompts, outputs=False):
         member = F.one_hot(rows_for(chunk, ids, "roles").to(adapter.device), len(names)).float()
-        seen = adapter.observe(chunk, keys, lambda _, p: _measure(chunk, member, p))  # noqa: B023
+        seen = observe(adapter, chunk, keys, lambda _, p: _measure(chunk, member, p))  # noqa: B023
         sums.append(torch.stack([measures for measures, _ in seen.values()], 1))
         total = total + torch.stack([pattern for _, pattern in seen.values()])
         chances.append(_measure(chunk, member, uniform_attention(visible, chunk))[0])

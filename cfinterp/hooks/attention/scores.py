@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
+from cfinterp.hooks.core.engine import observe
 from cfinterp.errors import require_choice
 from cfinterp.hooks.attention.copying import copying_scores, has_copying_score
 from cfinterp.hooks.attention.relations import TOKEN_KINDS, relation_masks, uniform_attention
@@ -111,7 +112,7 @@ def _attention_sums(
         return (scored.flatten(2) @ stacked).cpu()
 
     keys = [("pattern", layer) for layer in range(adapter.n_layers)]
-    attention = torch.stack(list(adapter.observe(chunk, keys, on_keys).values()), 1)
+    attention = torch.stack(list(observe(adapter, chunk, keys, on_keys).values()), 1)
     chance = on_keys("pattern", uniform_attention(visible, chunk))
     return {
         name: (attention[..., i], chance[..., i], mask.any(-1).sum(1).cpu())

@@ -14,6 +14,7 @@ from cfinterp import metrics
 from cfinterp.errors import InputError, require, require_choice
 from cfinterp.hooks.core.engine import Cell, Replay
 from cfinterp.hooks.core.positions import Positions, resolve_positions
+from cfinterp.hooks.core.repeats import informative
 from cfinterp.hooks.core.sweeps import progress, with_clean
 from cfinterp.models import Adapter
 from cfinterp.models.hooking import Key
@@ -35,6 +36,7 @@ class PairedChunk(NamedTuple):
     """The metric of this chunk's outputs."""
     ends: Float[Tensor, "batch 2"]
     """The metric of the base and of the source."""
+    source_outputs: Float[Tensor, "batch ..."]
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +102,11 @@ class Contrast:
             if metric is None:  # this default rises towards the source in either direction
                 metric, self._sign = metrics.logit_diff, -1 if direction == "noise" else 1
         self._metric = metric
+        self.kept = informative(self.clean, self.corrupt)
+        """Which of the pairs run."""
+
+    def __len__(self) -> int:
+        return int(self.kept.sum())
 
     @property
     def base(self) -> Batch:
@@ -110,7 +117,7 @@ class Contrast:
     def columns(self) -> dict[str, str]:
         """The `metric` and `direction` columns of a table."""
         name = "projection" if self._metric is None else metrics.name_of(self._metric, self.clean)
-        return {"metric": "negative_" * (self._sign < 0) + name, "direction": self.direction}
+        return {"metric": f"negative_{name}" if self._sign < 0 else name, "direction": self.direction}
 
     def metric_for(
         self, clean: Batch, outputs: Float[Tensor, "batch ..."], corrupt: Float[Tensor, "batch ..."]
@@ -135,19 +142,21 @@ class Contrast:
     ) -> Iterator[PairedChunk]:
         """Each chunk, with the activations of the source and of the base at these keys."""
         order = slice(None, None, 1 if self.direction == "noise" else -1)
-        for clean in self.adapter.chunks(self.clean, self.max_bytes):
+        for chunk in self.adapter.chunks(self.clean, self.max_bytes):
+            if not len(clean := chunk[self.kept.to(chunk.inputs.device)[chunk.numbers]]):
+                continue
             running, lending = [clean, self.corrupt.beside(clean)][order]
             base = Replay(self.adapter, running, base_keys, self.max_bytes)
             source = Replay(self.adapter, lending, source_keys)
             metric = self.metric_for(clean, *(base.outputs, source.outputs)[order])
             ends = torch.stack([metric(base.outputs), metric(source.outputs)], 1)
-            yield PairedChunk(base, source.activations, metric, ends)
+            yield PairedChunk(base, source.activations, metric, ends, source.outputs)
 
     def sweep(
         self, chunks: Iterable[PairedChunk], cells: Callable[[PairedChunk], Sequence[Cell]]
     ) -> PatchResults:
         """Run each of the chunks under its cells."""
-        with progress("Patching", len(self.clean)) as advance:
+        with progress("Patching", len(self)) as advance:
             found = [(c.base.measure(cells(c), c.metric, advance), c.ends) for c in chunks]
         values, ends = map(torch.cat, zip(*found, strict=True))
         return PatchResults(values, *ends.T)

@@ -17,18 +17,22 @@ from torch import Tensor
 
 from cfinterp import metrics
 from cfinterp.errors import require, require_choice
+from cfinterp.arguments import count
+from cfinterp.devices import full_precision
+from cfinterp.hooks.core.interventions import Intervention
+from cfinterp.hooks.core.sites import Site
 from cfinterp.hooks.core.paired import PairedChunk
 from cfinterp.hooks.core.sweeps import progress
 from cfinterp.hooks.edges.graph import PairedGraph
 from cfinterp.hooks.edges.wiring import INPUTS
 from cfinterp.models import Model
 from cfinterp.models.adapter import precise
-from cfinterp.models.hooking import Hook, Key
+from cfinterp.models.hooking import Key
 from cfinterp.models.seam.lens import Lens
 from cfinterp.tasks import Pairs
 
 
-@torch.inference_mode(False)
+@full_precision()
 def attribute(
     model: Model | Lens,
     pairs: Pairs,
@@ -60,7 +64,8 @@ def attribute(
 
     Returns:
         One row per edge, with the largest absolute score first: source, target, input, score, low,
-        high, metric. Nodes are named embed, a9.6 (layer 9, head 6), m3 and output. `input` is q, k
+        high, metric, better. `better` is "higher" if the metric is higher on the clean prompts, and
+        "lower" for a loss. Nodes are named embed, a9.6 (layer 9, head 6), m3 and output. `input` is q, k
         or v for a head, and otherwise empty. By node, one column `node` replaces the first three.
         Intervals are 95%, over prompts, and allow for skew.
 
@@ -74,17 +79,17 @@ def attribute(
     """
     require_choice("method", method, ("eap-ig", "eap"))
     require_choice("value of by", by, ("edge", "node"))
-    require(isinstance(steps, int) and steps >= 1, f"steps must be 1 or more, not {steps!r}.")
-    require(
-        not (method == "eap" and metric is metrics.kl),
-        'The KL divergence has no gradient on the clean prompt. Use method="eap-ig".',
-    )
+    steps = count("steps", steps, 1, 1000)
     points = [1.0] if method == "eap" else [step / steps for step in range(steps)]
     paired = PairedGraph(model, pairs, metric, max_bytes, len(points))
-    graph, size = paired.graph, len(pairs.base)
+    graph, size = paired.graph, len(paired.contrast)
+    gap = 0.0
     sums = torch.zeros(3, len(graph.ends if by == "edge" else graph.writers), dtype=torch.float64)
     with progress("Attributing", size) as advance:
         for chunk in paired.chunks(("z", "mlp_out"), ("z", "mlp_out")):
+            if method == "eap":
+                _require_a_slope(chunk)
+            gap += chunk.ends.diff().sum().item()
             scores = _edge_scores(paired, chunk, points).cpu().double()
             scores = scores[:, graph.possible] if by == "edge" else scores.sum(2)
             sums += torch.stack([(scores**power).sum(0) for power in (1, 2, 3)])
@@ -96,7 +101,23 @@ def attribute(
     score, low, high = _intervals(sums.numpy() / size, size)
     names = graph.table(graph.ends) if by == "edge" else pd.DataFrame({"node": graph.writers})
     table = names.assign(score=score, low=low, high=high, metric=paired.contrast.columns["metric"])
+    table["better"] = "lower" if gap < 0 else "higher"
     return table.sort_values("score", key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
+def _require_a_slope(chunk: PairedChunk) -> None:
+    """Refuse a metric that is at an extreme on the clean prompts, where every score would be 0."""
+    slopes = []
+    for outputs in (chunk.source_outputs, chunk.base.outputs):
+        with torch.enable_grad():
+            total = chunk.metric(outputs := outputs.clone().requires_grad_()).sum()
+        if not total.requires_grad:
+            return
+        slopes.append(torch.autograd.grad(total, outputs, materialize_grads=True)[0].norm())
+    require(
+        not slopes[0] < 1e-5 * slopes[1],
+        'This metric has no gradient on the clean prompts, like the KL divergence. Use method="eap-ig".',
+    )
 
 
 def _intervals(moments: Float[np.ndarray, "3 edge"], size: int) -> Float[np.ndarray, "3 edge"]:
@@ -141,9 +162,9 @@ def _edge_scores(
     writers[:, 0] = embedding
 
     def score(start: int, readers: Float[Tensor, "batch reader pos d_model"]) -> None:
-        count = graph.upstream[start]
-        products = writers[:, :count].flatten(2) @ readers.flatten(2).mT
-        scores[:, :count, start : start + readers.shape[1]] = products
+        upstream = graph.upstream[start]
+        products = writers[:, :upstream].flatten(2) @ readers.flatten(2).mT
+        scores[:, :upstream, start : start + readers.shape[1]] = products
 
     for layer in wiring.layers:
         start, weights = graph.first["z", layer], wiring.writes(layer)
@@ -215,15 +236,14 @@ class _Gradients:
         def keep(key: Key, x: Tensor, _: object = None) -> Tensor:
             if key[0] == "z":
                 return x
-            seen[key] = (embedding.requires_grad_() if key == start else x).clone()
+            seen[key] = (embedding.requires_grad_() if key == start else x).view_as(x)
             return seen[key]
 
         streams = ("resid_pre", "attn_out", "resid_post")
-        with torch.enable_grad(), self.wiring.editing_heads(keep) as hooks:
-            hooks += [
-                Hook(key, partial(keep, key)) for key in self.wiring.keys if key[0] in streams
-            ]
-            total = chunk.metric(chunk.base._pass(hooks, first, grad=True)).sum()
+        with torch.enable_grad(), self.wiring.editing_heads(keep) as cell:
+            keys = [key for key in self.wiring.keys if key[0] in streams]
+            cell += [Intervention(Site(*key), partial(keep, key)) for key in keys]
+            total = chunk.metric(chunk.base.rerun(cell, first, grad=True)).sum()
             require(
                 total.requires_grad,
                 "Attribution needs a metric with a gradient, such as `metrics.logit_diff`. "

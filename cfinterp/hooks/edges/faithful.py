@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 import torch
@@ -9,7 +10,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from cfinterp import stats
-from cfinterp.devices import seeded
+from cfinterp.arguments import count
+from cfinterp.devices import full_precision, seeded
 from cfinterp.errors import require
 from cfinterp.hooks.core.paired import PatchResults
 from cfinterp.hooks.core.sweeps import progress
@@ -72,6 +74,7 @@ class Faithfulness:
         )
 
 
+@full_precision()
 def faithfulness(
     model: Model | Lens,
     pairs: Pairs,
@@ -113,7 +116,7 @@ def faithfulness(
         >>> found.score.value > 0.8 > found.random.value
         True
     """
-    require(isinstance(random, int) and random >= 0, f"random must be 0 or more, not {random!r}.")
+    random = count("random", random, 0, 1000)
     paired = PairedGraph(model, pairs, metric, max_bytes)
     graph = paired.graph
     given = graph.locate(circuit)
@@ -132,11 +135,11 @@ def faithfulness(
     sizes = [int(share * len(pool)) for share in SHARES]
     if with_curve := size == len(parts) == len(pool) and "score" in getattr(circuit, "columns", ()):
         scores = torch.tensor(circuit["score"].tolist(), dtype=torch.float64)[chosen]  # type: ignore[index]
-        signs = scores * _direction(paired)
+        signs = scores * _helpful_sign(paired, circuit)
         ranked = [parts[by.argsort(descending=True, stable=True)] for by in (signs, scores.abs())]
-        sets += [order[:count] for order in (*ranked, *orders) for count in sizes]
+        sets += [order[:kept] for order in (*ranked, *orders) for kept in sizes]
     circuits = list(map(graph.mask, sets))
-    with progress("Evaluating circuits", len(pairs.base)) as advance:
+    with progress("Evaluating circuits", len(paired.contrast)) as advance:
         found = patch_edges(paired, corrupt_chunks(paired), circuits, advance)
 
     gains, gap = found.values - found.base[:, None], found.source - found.base
@@ -157,8 +160,14 @@ def faithfulness(
     return Faithfulness(stats.estimate(own), value, full, empty, chance, edges, name, **more)
 
 
-def _direction(paired: PairedGraph) -> int:
-    """1 if the metric is higher on the clean prompts, and -1 for a loss."""
+def _helpful_sign(paired: PairedGraph, table: Any) -> int:
+    """The sign of a helpful edge's score in a table, which another metric may have scored."""
+    if "better" in table:
+        return -1 if (table["better"] == "lower").all() else 1
+    if "metric" in table and (table["metric"] != paired.contrast.columns["metric"]).any():
+        # All that differs between the prompts leaves the embedding, so its scores sum to the gap.
+        leaving = table["source" if "source" in table else "node"] == "embed"
+        return -1 if table.loc[leaving, "score"].sum() < 0 else 1
     gaps = [chunk.ends.diff().sum() for chunk in paired.contrast.chunks(())]
     return -1 if sum(gaps) < 0 else 1
 
@@ -181,10 +190,10 @@ def _curve(
         return stats.estimate(stats.ratio_interval(torch.trapezoid(line, shares), gap, seed))
 
     def distance(line: Tensor) -> Estimate:
-        def area(kept: Tensor, whole: Tensor) -> Tensor:
-            return torch.trapezoid((1 - kept / whole[:, None]).abs(), shares)
-
-        return stats.estimate(stats.bootstrap(area, line, gap, seed=seed))
+        """Noise can only raise |1 - f| near f = 1, so the ends come from each point's own interval."""
+        value, low, high = stats.ratio_interval(line, gap, seed) - 1
+        nearest, furthest = low.clamp_min(0) - high.clamp_max(0), low.abs().maximum(high.abs())
+        return stats.estimate(torch.trapezoid(torch.stack([value.abs(), nearest, furthest]), shares))
 
     tables = []
     for ranking, (line, edges) in lines.items():
@@ -198,6 +207,7 @@ def _curve(
     return {"curve": pd.concat(tables, ignore_index=True), **areas}
 
 
+@full_precision()
 def find_edges(
     model: Model | Lens,
     pairs: Pairs,

@@ -11,12 +11,14 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from cfinterp.hooks.core.interventions import Intervention
+from cfinterp.hooks.core.sites import Site
 from cfinterp.hooks.core.paired import PairedChunk, PatchResults
 from cfinterp.hooks.core.sweeps import Advance
 from cfinterp.hooks.edges.graph import PairedGraph
 from cfinterp.hooks.edges.wiring import INPUTS
 from cfinterp.models.adapter import precise
-from cfinterp.models.hooking import Hook, Key
+from cfinterp.models.hooking import Key
 from cfinterp.tasks import Batch
 
 Circuit = Bool[Tensor, "writer reader"]
@@ -67,24 +69,24 @@ class _Pass:
         self._write(embedding[None])
 
     def measure(self) -> Float[Tensor, " batch"]:
-        with self.wiring.editing_heads(self._at_heads) as hooks:
+        with self.wiring.editing_heads(self._at_heads) as cell:
             others = [key for key in self.wiring.keys if key[0] not in (*INPUTS, "z")]
-            hooks += [Hook(key, partial(self._at_stream, key)) for key in others]
-            return self.chunk.metric(self.chunk.base._pass(hooks, self.first))
+            cell += [Intervention(Site(*key), partial(self._at_stream, key)) for key in others]
+            return self.chunk.metric(self.chunk.base.rerun(cell, self.first))
 
-    def _at_stream(self, key: Key, x: Tensor, _: Batch) -> Tensor | None:
+    def _at_stream(self, key: Key, x: Tensor, _: Batch) -> Tensor:
         (name, layer), corrupt = key, self.corrupt[key]
         if name == "mlp_out":
             if self.writing[self.graph.first[key]]:
                 self._write((precise(x) - precise(corrupt))[None])
-            return None
+            return x
         if name == "resid_post":
             reader = len(self.reading) - 1 if layer == self.wiring.layers[-1] else None
         else:
             feeds_mlp = self.wiring.parallel == (name == "resid_pre")
             reader = self.graph.first.get(("mlp", layer)) if feeds_mlp else None
         if reader is None or not self.reading[reader]:
-            return corrupt.clone()
+            return corrupt
         return self._input([reader], corrupt)[0].to(x.dtype)
 
     def _at_heads(self, key: Key, x: Tensor) -> Tensor:

@@ -16,8 +16,11 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from cfinterp.errors import NotASum, require
+from cfinterp.hooks.core.engine import observe, run
+from cfinterp.hooks.core.interventions import Intervention
+from cfinterp.hooks.core.sites import Site
 from cfinterp.models.adapter import Adapter, precise
-from cfinterp.models.hooking import Hook, Key
+from cfinterp.models.hooking import Key
 from cfinterp.models.model import Model
 from cfinterp.tasks import Batch
 
@@ -87,7 +90,7 @@ class Wiring:
                 if (name, layer) not in anatomy.hooks or name not in adapter.editable:
                     raise NotASum(f"layer {layer} of this model has no {name} that can be edited")
         sample = next(prompts.chunks(2)).to(adapter.device)
-        seen = adapter.observe(sample, self.keys)
+        seen = observe(adapter, sample, self.keys)
         self.group = adapter.n_heads // seen["k", 0].shape[2]
         self._weights: dict[Key, Tensor] = {}
         self.norms: list[Norm] = []
@@ -96,11 +99,11 @@ class Wiring:
             for layer in self.layers:
                 self._read_weights(layer)
             self._check({key: precise(x[sample.real_tokens]) for key, x in seen.items()})
+        self._check_heads_apart(sample, seen)
         self.parallel = self.has_mlps and "resid_mid" not in adapter.sites
         if self.parallel:  # some serial blocks only hide that site
-            silence = Hook(("attn_out", 0), lambda x, _: torch.zeros_like(x))
-            run = partial(self._run_under, sample, silence)
-            after = adapter.observe(sample, [("mlp_out", 0)], run=run)
+            silence = Intervention(Site("attn_out", 0), lambda x, _: torch.zeros_like(x))
+            after = observe(adapter, sample, [("mlp_out", 0)], cell=[silence])
             self.parallel = torch.equal(after["mlp_out", 0], seen["mlp_out", 0])
 
     def reads(
@@ -121,25 +124,43 @@ class Wiring:
         return x if copies == 1 else x.repeat_interleave(copies, axis)
 
     @contextlib.contextmanager
-    def editing_heads(self, edit: EditHeads) -> Iterator[list[Hook]]:
-        """Hooks for one pass that apply `edit`, giving each query head a key and value of its own."""
+    def editing_heads(self, edit: EditHeads) -> Iterator[list[Intervention]]:
+        """One pass's interventions that apply `edit`. Each query head has its own key and value."""
         if self.group == 1:
             keys = [key for key in self.keys if key[0] in (*INPUTS, "z")]
-            yield [Hook(key, partial(lambda key, x, _: edit(key, x), key)) for key in keys]
+            yield [Intervention(Site(*key), partial(lambda key, x, _: edit(key, x), key)) for key in keys]
             return
         with self.adapter.state.lock, contextlib.ExitStack() as stack:
-            hooks = []
+            cell = []
             for layer in self.layers:
                 turns = _Turns(self, self.adapter.lens.blocks[layer].attn, layer, edit)
                 stack.enter_context(
                     turns.module.register_forward_pre_hook(turns.note_call, with_kwargs=True)
                 )
-                hooks += [Hook((name, layer), partial(turns.feed, name)) for name in INPUTS]
-                hooks.append(Hook(("z", layer), turns.gather))
-            yield hooks
+                cell += [Intervention(Site(name, layer), partial(turns.feed, name)) for name in INPUTS]
+                cell.append(Intervention(Site("z", layer), turns.gather))
+            yield cell
 
-    def _run_under(self, sample: Batch, hook: Hook, readers: list[Hook]) -> None:
-        self.adapter.run(sample, [hook, *readers])
+    def _check_heads_apart(self, sample: Batch, seen: dict[Key, Tensor]) -> None:
+        """Disturb the first group of heads in each layer, and see that no other head moves."""
+        if self.group == self.adapter.n_heads:
+            return
+        moved: dict[int, Tensor] = {}
+
+        def disturb(x: Tensor, _: Batch) -> Tensor:
+            own = self.group * x.shape[2] // self.adapter.n_heads
+            return torch.cat([3 * x[:, :, :own] + x.abs().mean(), x[:, :, own:]], 2)
+
+        def restore(layer: int, z: Tensor, _: Batch) -> Tensor:
+            new, old = (precise(x[sample.real_tokens][:, self.group :]) for x in (z, seen["z", layer]))
+            moved[layer] = (new - old).norm() > max(1e-3, 4 * torch.finfo(z.dtype).eps) * old.norm()
+            return seen["z", layer]
+
+        cell = [Intervention(Site(name, layer), disturb) for layer in self.layers for name in INPUTS]
+        cell += [Intervention(Site("z", layer), partial(restore, layer)) for layer in self.layers]
+        run(self.adapter, sample, cell)
+        if any(moved.values()) and not any(self.adapter.attached_hooks()):
+            raise NotASum("one head's input changes the other heads, as under a norm across heads")
 
     def _read_weights(self, layer: int) -> None:
         model, heads = self.adapter.model, self.adapter.n_heads
@@ -172,8 +193,9 @@ class Wiring:
                 errors = (found - expected - offset).flatten(1).norm(dim=1)
                 if (errors <= tolerance * (sizes + sizes.median() + offset.norm())).all():
                     return offset
-            hooked = any(self.adapter.attached_hooks())
-            raise NotASum(reason + ", perhaps because of the hooks now attached" * hooked)
+            if any(self.adapter.attached_hooks()):
+                reason += ", perhaps because of the hooks now attached"
+            raise NotASum(reason)
 
         for layer in self.layers:
             stream, where = seen["resid_pre", layer], f"layer {layer} of this model"

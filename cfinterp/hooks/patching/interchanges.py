@@ -86,8 +86,9 @@ def interchange(
     table, found = patch_grid(contrast, site, by, positions, layers)
     if real:
         room = sum_over_reads((pairs.answer - targets).square().sum(-1), pairs.base)
+        room = room.cpu()[contrast.kept]
     else:
-        room = changed.to(found.base.device) - found.base
+        room = changed.cpu()[contrast.kept] - found.base.cpu()
     gains = torch.cat([found.values, found.source[:, None]], 1) - found.base[:, None]
     scores = ratio_interval(gains, room, seed).numpy()
     table.insert(0, "variable", pairs.variable)
