@@ -4,6 +4,8 @@ import io
 import json
 import math
 import os
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -62,19 +64,30 @@ def write_atomic(path: Path, content: str | bytes) -> None:
         content: Text, which is written as UTF-8, or bytes.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        rename(partial, path)
     except OSError as error:  # a full disk's error names no file, and others name the partial one
         raise OSError(
             error.errno, f"{error.strerror}, so this was not written", str(path)
         ) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Move a file over another. Windows refuses while a reader has the target open, so wait."""
+    for seconds in (0.01, 0.05, 0.25):
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(seconds)
+    source.replace(target)
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -1,5 +1,6 @@
 """A report: one HTML page that opens offline, with its tables and headline figures beside it."""
 
+from cfinterp.replacing import Replacement
 import json
 import os
 import platform
@@ -181,10 +182,6 @@ class Report:
         """
         out = Path(out)
         self.check_output(out, figures)
-        stale = _earlier_files(out)
-        written = [out / f"{name}.csv" for name in self.tables]
-        for path, table in zip(written, self.tables.values(), strict=True):
-            write_csv(path, table)
         images = [f"{name}.{figures}" for name in self._named if figures]
         notes = {
             "findings": self.findings,
@@ -194,10 +191,16 @@ class Report:
             "options": self.options if options is None else options,
             "versions": self.versions(),
         }
-        write_json(out / "results.json", self.results | notes)
-        write_atomic(out / "report.html", self._page())
-        for file in stale.difference(written):
-            file.unlink()
+        replacement = Replacement(out, ".report", ".report.lock")
+        with replacement.locked(f"Another process is writing a report in {out}. Try again.", 60):
+            staging = replacement.staging
+            for name, table in self.tables.items():
+                write_csv(staging / f"{name}.csv", table)
+            write_json(staging / "results.json", self.results | notes)
+            write_atomic(staging / "report.html", self._page())
+            if figures:
+                write_figures(self._named, staging / "figures", figures)
+            replacement.commit(_earlier_files(out))
 
         console = Console(highlight=False, markup=False, emoji=False)
         for table in self._printed:
@@ -205,7 +208,7 @@ class Report:
         for sentence in self._sentences():
             console.print(sentence, soft_wrap=True)
         console.print(f"\nReport: {out / 'report.html'}", soft_wrap=True)
-        if figures and write_figures(self._named, out / "figures", figures):
+        if images:
             console.print(f"Figures: {out / 'figures'}", soft_wrap=True)
 
     @staticmethod

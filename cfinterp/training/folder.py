@@ -1,5 +1,7 @@
 """The run folder on disk. docs/formats.md describes it."""
 
+from contextlib import AbstractContextManager
+from cfinterp.replacing import Replacement
 import contextlib
 import json
 import shlex
@@ -30,8 +32,7 @@ VERSION = 1
 CONFIG, WEIGHTS, STATE = "config.json", "model.safetensors", "state.safetensors"
 LOG, CHECKPOINTS, CURVES, LOCK = "log.csv", "checkpoints", "curves", ".lock"
 PROVENANCE, STAGING, DAMAGED_LOG = "provenance.json", ".replacement", "log.damaged.csv"
-FILES = (CONFIG, PROVENANCE, f"{CHECKPOINTS}/*.safetensors", LOG, STATE, WEIGHTS)
-"""A run's files in the order to copy them. The weights come last, as they mark it as finished."""
+FILES = (CONFIG, PROVENANCE, f"{CHECKPOINTS}/*.safetensors", f"{CURVES}/*.csv", LOG, STATE, WEIGHTS)
 
 
 def read_config(path: Path) -> Config:
@@ -68,6 +69,7 @@ class RunFolder:
     @property
     def is_run(self) -> bool:
         """Whether `config.json` says that cfinterp made this folder."""
+        self._replacement.settle_for_reading()
         try:
             plain = json.loads((self.path / CONFIG).read_bytes())
         except (OSError, ValueError):
@@ -84,7 +86,8 @@ class RunFolder:
     def check_destination(self, may_hold_a_run: bool, advice: str) -> bool:
         """Refuse a place where a run would overwrite something unasked. True if it holds a run."""
         require(not self.path.is_file(), f"{self.path} is a file. Give a folder for the run.")
-        if not any(self.path.glob("[!.]*")):
+        self._replacement.settle_for_reading()
+        if not any(path.exists() for path in self.path.glob("[!.]*")):
             return False
         require(
             self.is_run,
@@ -121,42 +124,29 @@ class RunFolder:
         write_json(self.path / CONFIG, {"format": FORMAT, "version": VERSION, **config.to_dict()})
         write_json(self.path / PROVENANCE, provenance)
 
-    def files(self) -> list[Path]:
-        """The run's own files, in the order of `FILES`."""
-        return [path for pattern in FILES for path in self.path.glob(pattern)]
+    @property
+    def _replacement(self) -> Replacement:
+        return Replacement(self.path, STAGING, LOCK)
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep a second trainer out. On leaving, a staged run that replaced nothing is deleted."""
+        return self._replacement.locked(
+            f"Another process is training in {self.path}. Stop it or choose another folder."
+        )
 
     def staging(self) -> "RunFolder":
         """An empty hidden folder, in which to write the run that will replace this one."""
-        shutil.rmtree(self.path / STAGING, ignore_errors=True)
-        return RunFolder(self.path / STAGING)
+        return RunFolder(self._replacement.staging)
 
-    def replace_with(self, staged: "RunFolder") -> None:
-        """Delete this run's files, and no others, and move the staged run's into their place."""
-        for path in [*reversed(self.files()[1:]), *self.path.glob(f"{CURVES}/*.csv")]:
-            path.unlink()
-        for path in staged.files():
-            target = self.path / path.relative_to(staged.path)
-            target.parent.mkdir(exist_ok=True)
-            path.replace(target)
-        shutil.rmtree(staged.path)
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep a second trainer out. The system frees the lock if this process is killed."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            with filelock.FileLock(self.path / LOCK, timeout=0):
-                yield
-        except filelock.Timeout:
-            raise InputError(
-                f"Another process is training in {self.path}. Stop it or choose another folder."
-            ) from None
+    def take_staged(self) -> None:
+        """Replace this run's files, and no others, with those in `staging`."""
+        self._replacement.commit(path for pattern in FILES for path in self.path.glob(pattern))
 
     @property
     def checkpoints(self) -> list[int]:
         """The steps whose weights are kept."""
         files = (self.path / CHECKPOINTS).glob("*.safetensors")
-        return sorted(int(file.stem) for file in files if file.stem.isdecimal())
+        return sorted(int(file.stem) for file in files if file.stem.isdecimal() and file.exists())
 
     @property
     def step(self) -> int:
@@ -219,12 +209,19 @@ class RunFolder:
         if not intact:
             if repair:
                 write_atomic(self.path / DAMAGED_LOG, file.read_bytes())
-            kept = f" It is kept as {DAMAGED_LOG}." * repair
+            kept = f" It is kept as {DAMAGED_LOG}." if repair else ""
             warnings.warn(
                 f"{file} is damaged, and {len(rows)} rows could be read.{kept}", stacklevel=2
             )
         return [{str(name): value for name, value in row.items()} for row in rows]
 
     def write_log(self, rows: list[dict[str, Any]]) -> None:
-        """Store the training log."""
-        write_atomic(self.path / LOG, pd.DataFrame(rows).to_csv(index=False))
+        """Store the training log, unless another program has it open and the system forbids it."""
+        try:
+            write_atomic(self.path / LOG, pd.DataFrame(rows).to_csv(index=False))
+        except PermissionError:
+            warnings.warn(
+                f"{self.path / LOG} cannot be replaced, perhaps because another program has it "
+                "open. Training goes on, and the log catches up once the file is closed.",
+                stacklevel=2,
+            )

@@ -97,6 +97,8 @@ def train(
             provenance["started_from"] = origin(init)
         if extra_loss is not None:
             provenance["extra_loss"] = getattr(extra_loss, "__name__", type(extra_loss).__name__)
+            if isinstance(description := getattr(extra_loss, "description", None), str):
+                provenance["extra_loss_description"] = description
         if dense_checkpoints:
             provenance["dense_checkpoints"] = True
         occupied = folder.check_destination(resume or overwrite, _OCCUPIED)
@@ -117,6 +119,10 @@ def train(
                 take_weights(trainer.model, init.model)
             group.wait()
             with folder.locked() if group.leads else contextlib.nullcontext():
+                if group.leads:  # another process may have written here since the first check
+                    folder.check_destination(resume or overwrite, _OCCUPIED)
+                if resume:
+                    resuming.config_to_resume(folder, config, "steps" in overrides)
                 if resume and resuming.restore(trainer, folder, init is not None):
                     loop.pick_up()
                 group.wait()
@@ -166,11 +172,8 @@ class _Loop:
         except KeyboardInterrupt as stop:
             advice = " Add --resume to the command, in place of any --overwrite, to go on."
             resumable = self.staged is None and self.saved is not None
-            stop.add_note(self._what_is_kept() + advice * resumable)
+            stop.add_note(self._what_is_kept() + (advice if resumable else ""))
             raise
-        finally:
-            if self.staged is not None:
-                shutil.rmtree(self.staged.path, ignore_errors=True)
 
     def _steps(self, console: Console) -> None:
         trainer, config = self.trainer, self.trainer.config
@@ -243,7 +246,7 @@ class _Loop:
         self.saved = step
         if self.staged is not None and step > 0:
             self.staged = None
-            self.folder.replace_with(target)
+            self.folder.take_staged()
         if self.callback is not None:
             path = (self.staged or self.folder).path
             self.callback(dict(row), Run(trainer.config, trainer.task, trainer.model, step, path))

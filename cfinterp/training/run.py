@@ -174,19 +174,21 @@ class Run:
             0.0
         """
         folder, weights = RunFolder(Path(out).expanduser().absolute()), current_weights(self.model)
-        folder.check_destination(overwrite, "Pass overwrite=True or choose another folder.")
+        advice = "Pass overwrite=True or choose another folder."
+        folder.check_destination(overwrite, advice)
         _fill(
             Model(self.config.model, self.config.task.spec), weights, "this model", "Undo the edit."
         )
         if any(Adapter(self.model).attached_hooks()):
             warnings.warn("The hooks on this model are not saved, only its weights.", stacklevel=2)
-        known = {k: v for k, v in self.provenance.items() if k != "extra_loss"}
+        known = {k: v for k, v in self.provenance.items() if not k.startswith("extra_loss")}
         origin = {"run": str(self.path), "step": self.step}
         with folder.locked():
+            folder.check_destination(overwrite, advice)
             staged = folder.staging()
             staged.describe(self.config, known | {"started_from": origin, "edited": True})
             staged.write(WEIGHTS, weights, self.step)
-            folder.replace_with(staged)
+            folder.take_staged()
         return load(folder.path, device=self.model.device)
 
     def _other_task(self, task: Task | Mapping[str, Any]) -> Task:
