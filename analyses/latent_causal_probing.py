@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import pandas as pd
@@ -18,9 +19,7 @@ from analyses._reports.mediation_views import (
 from analyses._reports.study import NameOrModel, StudyOptions, launch, run_study
 from analyses._reports.subject import open_run, run_report
 from analyses._reports.words import report_behaviour
-from functools import partial
-from cfinterp import hooks
-from cfinterp import experiments, plots
+from cfinterp import experiments, hooks, plots
 from cfinterp.commands import announce
 from cfinterp.errors import require
 

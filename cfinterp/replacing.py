@@ -72,7 +72,12 @@ class Replacement:
         else:
             for name in new + gone:
                 path = self.folder / name
-                self._link(path, os.path.relpath(self._view.parent.resolve() / "view" / name, path.parent.resolve()))
+                self._link(
+                    path,
+                    os.path.relpath(
+                        self._view.parent.resolve() / "view" / name, path.parent.resolve()
+                    ),
+                )
             self._link(self._view, self.staging.name)
         self.settle()
 

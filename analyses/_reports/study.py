@@ -4,7 +4,9 @@ A study is a module with an `Options` dataclass and a function `study(options)` 
 report. Its `analyse` calls `run_study`, and its `main` calls `launch`.
 """
 
+import re
 import typing
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +22,7 @@ from cfinterp.errors import require, require_choice
 from cfinterp.options import check_types
 from cfinterp.plots import Report
 from cfinterp.tasks import load_plugin
+from cfinterp.training import Run
 
 NameOrModel = Annotated[
     Any,
@@ -113,13 +116,38 @@ def _run(study: Callable[[Options], Report], options: Options) -> Report:
     device = resolve_device(options.device)
     for file in options.plugin:
         load_plugin(file)
-    report = study(options)
+    report = _with_warnings(study, options)
     report.options = {
         name: name_of(value) if _device_of(value) else value
         for name, value in vars(options).items()
     }
     report.results |= {"device": str(device), "hardware": describe_device(device)}
     return report
+
+
+def _with_warnings(study: Callable[[Options], Report], options: Options) -> Report:
+    """The study's report, with cfinterp's warnings and those that its runs gave when opened."""
+    caught: list[warnings.WarningMessage] = []
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            report = study(options)
+    finally:
+        distinct = {str(each.message): each for each in caught}
+        for each in distinct.values():
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+    runs = [value for value in vars(options).values() if isinstance(value, Run)]
+    for text in [caveat for run in runs for caveat in run.caveats]:
+        report.warn(text)
+    for text, each in distinct.items():
+        if each.category is UserWarning and not _FOREIGN.search(each.filename):
+            report.warn(text)
+    return report
+
+
+_FOREIGN = re.compile(
+    r"[\\/](transformers|transformer_lens|huggingface_hub|torch[\\/](?!utils.*contextlib))"
+)
 
 
 def _device_of(model: Any) -> torch.device | None:

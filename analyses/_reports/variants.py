@@ -11,9 +11,7 @@ from typing import Any
 import pandas as pd
 
 import cfinterp
-from functools import partial
-from cfinterp import hooks
-from cfinterp import Config, experiments, plots, tasks
+from cfinterp import Config, experiments, hooks, plots, tasks
 from cfinterp.commands import announce
 from cfinterp.files import write_atomic
 from cfinterp.training import plan_sweep, run_name, spread_sizes

@@ -1,12 +1,16 @@
 """A causal graph that can be run, sampled and intervened on."""
 
+import contextlib
 import graphlib
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cfinterp.causal.distributions import Distribution
 from cfinterp.devices import Device, resolve_device, seeded
@@ -233,9 +237,11 @@ class Graph:
         if self.roots:  # so that an equation can stack a shared parent with the others
             parents = list(torch.broadcast_tensors(*parents))
         named = dict(zip(self.parents[name], parents, strict=True))
+        away = [parent.device for parent in parents if not parent.is_cpu]
         try:  # on copies, or `x += 1` in one equation would change its parent
-            value = node(**{p: v.clone() for p, v in named.items()})
-            crossed = not self.roots and _crosses_prompts(node, named, value)
+            with _TablesFollow(away[0]) if away else contextlib.nullcontext():
+                value = node(**{p: v.clone() for p, v in named.items()})
+                crossed = not self.roots and _crosses_prompts(node, named, value)
         except Exception as error:  # the user's equation may raise anything
             raise InputError(
                 f"Node {name!r} failed on the tensors {self._shapes(name, values)}: "
@@ -301,6 +307,31 @@ class Graph:
                 raise unknown("parent", parent, [*self.nodes, *available], hint)
 
 
+@dataclass(frozen=True)
+class Wired:
+    """A node whose parents are listed, so that they need not be valid names of arguments."""
+
+    parents: Sequence[str]
+    function: Callable[..., Any]
+
+    def __call__(self, /, **named: Tensor) -> Any:
+        """The function of the parents' values, which it gets in order."""
+        return self.function(*(named[parent] for parent in self.parents))
+
+
+class _TablesFollow(TorchFunctionMode):
+    """Moves an equation's own CPU tensors, such as a lookup table, to its parents' device."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(isinstance(x, Tensor) and not x.is_cpu for x in tree_leaves((args, kwargs))):
+            args, kwargs = tree_map_only(Tensor, lambda x: x.to(self.device), (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
 def agree(first: Tensor, second: Tensor) -> bool:
     """Whether two runs of a node differ only by rounding, however far its values are from 0."""
     first, second = first.float(), second.to(first.device, torch.float32)
@@ -322,6 +353,8 @@ def _parents(name: str, node: object, names: Collection[str]) -> tuple[str, ...]
     """A function's arguments, except those that have a default and name no node."""
     if isinstance(node, Distribution | int | float):
         return ()
+    if isinstance(node, Wired):
+        return tuple(dict.fromkeys(node.parents))
     problem = InputError(
         f"Node {name!r} must be a distribution such as causal.Normal(), a number, or a function "
         f"whose named arguments are its parents, such as `lambda x: x.tanh()`; {node!r} is not."

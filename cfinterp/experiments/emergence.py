@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import pandas as pd
 from rich.console import Console
 from rich.progress import track
 
-from functools import partial
-from cfinterp import hooks
 from cfinterp import hooks, probes
 from cfinterp.errors import require
 from cfinterp.tasks import Batch

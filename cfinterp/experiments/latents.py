@@ -72,7 +72,9 @@ def locate_latents(
     """
     keys = ["target", "position", "site", "layer"]
     table = trained[trained["site"].str.startswith("resid")]
-    table = table.join(untrained[untrained["head"].isna()].set_index(keys)["score"].rename("untrained"), on=keys)
+    table = table.join(
+        untrained[untrained["head"].isna()].set_index(keys)["score"].rename("untrained"), on=keys
+    )
     late = table["site"] == "resid_post"
     table["blocks"] = table["layer"] + late
     table["after"] = ("layer " + table["layer"].astype(str)).where(late, "embedding")

@@ -1,6 +1,5 @@
 """Probing a language model for each word's part of speech."""
 
-from cfinterp.probes.fitters.base import Probe
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from cfinterp import hooks, probes
+from cfinterp.probes.fitters.base import Probe
 
 Tagged = tuple[Sequence[str], Sequence[str]]
 

@@ -135,10 +135,11 @@ class ReadIn(nn.Module):
                 "Make the batch with its own task: `run.task.sample` or `run.task.prompt`."
             )
         require(
-            batch.encoding in (None, self.spec.encoding),
+            batch.encoding is None or batch.encoding[:-1] == self.spec.encoding[:-1],
             "These prompts come from a task with other tokens or outputs than this model's. Make "
             "the batch with its own task: `run.task.sample` or `run.task.prompt`.",
         )
+        self.spec.check_meaning(batch.encoding or self.spec.encoding)
         require(batch.inputs.isfinite().all(), "The inputs hold NaN or infinity; remove them.")
         require(
             batch.visible is None,

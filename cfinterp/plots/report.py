@@ -1,6 +1,5 @@
 """A report: one HTML page that opens offline, with its tables and headline figures beside it."""
 
-from cfinterp.replacing import Replacement
 import json
 import os
 import platform
@@ -21,6 +20,7 @@ from cfinterp.plots.explorer.view import ASSETS, Explorer
 from cfinterp.plots.export import Format, check_pdf_export, write_figures
 from cfinterp.plots.glossary import Glossary, words_on
 from cfinterp.plots.page import document, figure_element, framed, slug, tag
+from cfinterp.replacing import Replacement
 
 Block = Callable[[Glossary], str]
 """A part of the page. It is made when the page is, so that terms can be defined at any time."""
@@ -163,7 +163,8 @@ class Report:
         Args:
             text: The warning, as a sentence.
         """
-        self._warnings.append(text)
+        if text not in self._warnings:
+            self._warnings.append(text)
 
     def save(
         self,
@@ -206,10 +207,10 @@ class Report:
         for table in self._printed:
             print_table(table)
         for sentence in self._sentences():
-            console.print(sentence, soft_wrap=True)
-        console.print(f"\nReport: {out / 'report.html'}", soft_wrap=True)
+            console.print(_printable(sentence), soft_wrap=True)
+        console.print(_printable(f"\nReport: {out / 'report.html'}"), soft_wrap=True)
         if images:
-            console.print(f"Figures: {out / 'figures'}", soft_wrap=True)
+            console.print(_printable(f"Figures: {out / 'figures'}"), soft_wrap=True)
 
     @staticmethod
     def check_output(out: str | Path, figures: Format | None = None) -> None:
@@ -272,10 +273,16 @@ def print_table(table: pd.DataFrame) -> None:
     Args:
         table: The rows to print, without their index.
     """
-    shown = Table(*(Column(Text(str(name))) for name in table.columns), box=None)
+    shown = Table(*(Column(Text(_printable(str(name)))) for name in table.columns), box=None)
     for row in table.astype(object).map(_cell).itertuples(index=False):
-        shown.add_row(*(Text(cell, overflow="fold") for cell in row))
+        shown.add_row(*(Text(_printable(cell), overflow="fold") for cell in row))
     Console(width=None if Console().is_terminal else 200).print(shown, "")
+
+
+def _printable(text: str) -> str:
+    """Without the characters that the output's encoding lacks, as cp1252 lacks Greek letters."""
+    encoding = Console().encoding
+    return text.encode(encoding, "replace").decode(encoding)
 
 
 def check_writable(out: Path) -> None:

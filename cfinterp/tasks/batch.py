@@ -87,7 +87,7 @@ class Batch:
     packing: tuple[int, int] | None = None
     relations: tuple[Relation, ...] = ()
     describe: Callable[[Any], list[list[str]]] | None = None
-    encoding: tuple[int | None, ...] | None = None
+    encoding: tuple[int | str | None, ...] | None = None
     task: Any = None
     rows: Int[Tensor, " batch"] | None = None
     total: int | None = None

@@ -1,5 +1,6 @@
 """What a model must know of a task's inputs and outputs."""
 
+import warnings
 from dataclasses import dataclass
 
 Units = tuple[tuple[float, float], ...]
@@ -29,6 +30,7 @@ class Spec:
         input_units: For each token id that carries a value, each channel's (location, scale). The
             model standardises its inputs by them before it applies `scales`.
         output_units: Each output channel's (location, scale), applied after `output_scale`.
+        meaning: What the channels and tokens stand for, in words, where tasks of one shape differ.
     """
 
     n_ctx: int
@@ -43,8 +45,24 @@ class Spec:
     plain_positions: bool = True
     input_units: tuple[Units, ...] = ()
     output_units: Units = ()
+    meaning: str = ""
 
     @property
-    def encoding(self) -> tuple[int | None, ...]:
+    def encoding(self) -> tuple[int | str | None, ...]:
         """What two tasks must share for a model of one to read the prompts of the other."""
-        return self.d_output, len(self.scales), self.n_segments, self.stride, self.counting_from
+        layout = self.d_output, len(self.scales), self.n_segments, self.stride, self.counting_from
+        return *layout, self.meaning
+
+    def check_meaning(self, encoding: tuple[int | str | None, ...]) -> None:
+        """Warn if prompts of the same layout as this model's stand for something else.
+
+        Args:
+            encoding: The `encoding` of the task that made the prompts.
+        """
+        if encoding[-1] != self.meaning:
+            warnings.warn(
+                f"The model was trained on {self.meaning or 'another kind of task'}, and these "
+                f"prompts hold {encoding[-1] or 'another kind of task'}. It will misread them "
+                "unless only the names differ.",
+                stacklevel=2,
+            )

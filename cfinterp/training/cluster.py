@@ -52,8 +52,11 @@ def train_on_ray(
             path = pending.pop(ready)
             try:
                 failure, contents = ray.get(ready)
-                with RunFolder(path).locked():
-                    _unpack(contents, path)
+                folder = RunFolder(path)
+                with folder.locked():
+                    if contents:
+                        _unpack(contents, folder.staging().path)
+                        folder.take_staged()
             except (ray.exceptions.RayError, InputError) as error:
                 failure = f"{type(error).__name__}: {str(error).strip().splitlines()[-1]}"
             yield path, failure

@@ -1,18 +1,13 @@
 """The run folder on disk. docs/formats.md describes it."""
 
-from contextlib import AbstractContextManager
-from cfinterp.replacing import Replacement
-import contextlib
 import json
 import shlex
-import shutil
 import warnings
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import pandas as pd
 import safetensors
 import safetensors.torch
@@ -23,6 +18,7 @@ from cfinterp.devices import describe_device
 from cfinterp.errors import InputError, require, unknown
 from cfinterp.files import read_tensors, write_atomic, write_json
 from cfinterp.options import checked
+from cfinterp.replacing import Replacement
 from cfinterp.tasks import Task
 from cfinterp.training.config import Config
 
@@ -124,6 +120,10 @@ class RunFolder:
         write_json(self.path / CONFIG, {"format": FORMAT, "version": VERSION, **config.to_dict()})
         write_json(self.path / PROVENANCE, provenance)
 
+    def files(self) -> list[Path]:
+        """The run's own files."""
+        return [path for pattern in FILES for path in self.path.glob(pattern) if path.exists()]
+
     @property
     def _replacement(self) -> Replacement:
         return Replacement(self.path, STAGING, LOCK)
@@ -140,7 +140,7 @@ class RunFolder:
 
     def take_staged(self) -> None:
         """Replace this run's files, and no others, with those in `staging`."""
-        self._replacement.commit(path for pattern in FILES for path in self.path.glob(pattern))
+        self._replacement.commit(self.files())
 
     @property
     def checkpoints(self) -> list[int]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import shutil
 import time
 import warnings
 from collections.abc import Callable

@@ -67,6 +67,11 @@ def check_provenance(folder: RunFolder, config: Config, provenance: dict[str, An
         f"The run in {folder.path} trains with the extra loss {stored.get('extra_loss')}. Resume "
         "it from Python, and pass the function of that name as extra_loss.",
     )
+    before, now = (each.get("extra_loss_description") for each in (stored, provenance))
+    require(
+        before is None or now is None or before == now,
+        f"The run in {folder.path} trains with another extra loss: {before}. {again}",
+    )
     if step and "dense_checkpoints" in provenance.keys() - stored.keys():
         warnings.warn(
             f"{folder.path} trained up to step {step} without dense checkpoints. To have them "

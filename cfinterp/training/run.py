@@ -37,6 +37,7 @@ class Run:
     step: int
     """The training step of these weights."""
     path: Path
+    caveats: tuple[str, ...] = ()
     """The run folder."""
 
     def __repr__(self) -> str:
@@ -226,11 +227,12 @@ def check_encoding(task: Task, model: Model) -> None:
     """Refuse a task whose prompts the model would misread."""
     ours, theirs = model.spec, task.spec
     require(
-        (theirs.encoding, theirs.d_input) == (ours.encoding, ours.d_input)
+        (theirs.encoding[:-1], theirs.d_input) == (ours.encoding[:-1], ours.d_input)
         and theirs.plain_positions == ours.plain_positions,
         f"This {task.name} task has other tokens or outputs than the model was trained on. "
         "Change only options that leave the prompts' layout as it is.",
     )
+    ours.check_meaning(theirs.encoding)
 
 
 def current_weights(model: Model) -> dict[str, Tensor]:
@@ -299,19 +301,24 @@ def load(name: str | Path, *, step: int | None = None, device: Device = "auto") 
     check_memory(weight_bytes, config.task, config.model, 1, target)
     model = Model(config.model, config.task.spec, config.seed)
     provenance, found = folder.provenance(), 0
+    redefined = folder.task_has_changed(config.task)
     # Without its checkpoint, step 0 is what the seed has just rebuilt.
     if step != 0 or 0 in folder.checkpoints or "started_from" in provenance:
         weights, found = folder.weights(step)
-        _fill(model, weights, path, "Load an earlier step, or restore the run's files.")
-    if folder.task_has_changed(config.task):
-        warnings.warn(
+        remedy = "Load an earlier step, or restore the run's files."
+        if redefined:
+            remedy = f"The {config.task.name} task has been redefined. Restore its definition."
+        _fill(model, weights, path, remedy)
+    caveats = []
+    if redefined:
+        caveats.append(
             f"The {config.task.name} task has been redefined since {path} was trained, so the "
-            "model will be measured on data that it did not train on.",
-            stacklevel=2,
+            "model will be measured on data that it did not train on."
         )
     if step is None and found < config.steps and "edited" not in provenance:
-        warnings.warn(
-            f"{path} is unfinished: step {found} of {config.steps}. Train on with --resume.",
-            stacklevel=2,
+        caveats.append(
+            f"{path} is unfinished: step {found} of {config.steps}. Train on with --resume."
         )
-    return Run(config, config.task.to(target), model.to(target).eval(), found, path)
+    for text in caveats:
+        warnings.warn(text, stacklevel=2)
+    return Run(config, config.task.to(target), model.to(target).eval(), found, path, tuple(caveats))

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from cfinterp.hooks.core.engine import observe
 from cfinterp.errors import require
 from cfinterp.hooks.attention.relations import uniform_attention
 from cfinterp.hooks.attention.tables import head_table, interval_table
 from cfinterp.hooks.core.collection import MAX_BYTES
+from cfinterp.hooks.core.engine import observe
 from cfinterp.hooks.core.positions import rows_for
 from cfinterp.hooks.core.sites import check_heads, check_sites
 from cfinterp.models import Adapter, Model
@@ -100,9 +100,7 @@ def describe_attention(
         for i, name in enumerate(("entropy", "distance"))
     ]
     axes = {"layer": range(adapter.n_layers), "head": range(adapter.n_heads)}
-    between = interval_table(
-        shares, "attention", **axes, query_role=names, key_role=names
-    )
+    between = interval_table(shares, "attention", **axes, query_role=names, key_role=names)
     return AttentionSummary(
         pd.concat(heads, ignore_index=True)[
             ["layer", "head", "measure", "value", "low", "high", "chance"]

@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
-from cfinterp.hooks.core.engine import observe
 from cfinterp.errors import require_choice
 from cfinterp.hooks.attention.copying import copying_scores, has_copying_score
 from cfinterp.hooks.attention.relations import TOKEN_KINDS, relation_masks, uniform_attention
 from cfinterp.hooks.attention.tables import head_table
+from cfinterp.hooks.core.engine import observe
 from cfinterp.hooks.core.sites import check_heads, check_sites
 from cfinterp.models import Adapter, Model
 from cfinterp.models.prompts import Prompts, check_tokens

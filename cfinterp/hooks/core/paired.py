@@ -117,7 +117,10 @@ class Contrast:
     def columns(self) -> dict[str, str]:
         """The `metric` and `direction` columns of a table."""
         name = "projection" if self._metric is None else metrics.name_of(self._metric, self.clean)
-        return {"metric": f"negative_{name}" if self._sign < 0 else name, "direction": self.direction}
+        return {
+            "metric": f"negative_{name}" if self._sign < 0 else name,
+            "direction": self.direction,
+        }
 
     def metric_for(
         self, clean: Batch, outputs: Float[Tensor, "batch ..."], corrupt: Float[Tensor, "batch ..."]

@@ -15,7 +15,10 @@ def prompt_keys(batch: Batch, *more: str) -> list[bytes]:
     """A key for each row, which rows of batches of one shape share if they are the same prompt."""
     columns = [
         value.detach().cpu().double().reshape(len(batch), -1)
-        for value in (*(getattr(batch, name) for name in (*PROMPT_FIELDS, *more)), *batch.positions.values())
+        for value in (
+            *(getattr(batch, name) for name in (*PROMPT_FIELDS, *more)),
+            *batch.positions.values(),
+        )
         if value is not None
     ]
     rows = torch.cat(columns, 1).nan_to_num() + 0.0  # which turns -0.0 into 0.0

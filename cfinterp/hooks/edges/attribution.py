@@ -16,12 +16,12 @@ from scipy import special
 from torch import Tensor
 
 from cfinterp import metrics
-from cfinterp.errors import require, require_choice
 from cfinterp.arguments import count
 from cfinterp.devices import full_precision
+from cfinterp.errors import require, require_choice
 from cfinterp.hooks.core.interventions import Intervention
-from cfinterp.hooks.core.sites import Site
 from cfinterp.hooks.core.paired import PairedChunk
+from cfinterp.hooks.core.sites import Site
 from cfinterp.hooks.core.sweeps import progress
 from cfinterp.hooks.edges.graph import PairedGraph
 from cfinterp.hooks.edges.wiring import INPUTS

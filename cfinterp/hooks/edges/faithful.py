@@ -193,7 +193,9 @@ def _curve(
         """Noise can only raise |1 - f| near f = 1, so the ends come from each point's own interval."""
         value, low, high = stats.ratio_interval(line, gap, seed) - 1
         nearest, furthest = low.clamp_min(0) - high.clamp_max(0), low.abs().maximum(high.abs())
-        return stats.estimate(torch.trapezoid(torch.stack([value.abs(), nearest, furthest]), shares))
+        return stats.estimate(
+            torch.trapezoid(torch.stack([value.abs(), nearest, furthest]), shares)
+        )
 
     tables = []
     for ranking, (line, edges) in lines.items():

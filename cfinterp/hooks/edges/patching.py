@@ -12,8 +12,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from cfinterp.hooks.core.interventions import Intervention
-from cfinterp.hooks.core.sites import Site
 from cfinterp.hooks.core.paired import PairedChunk, PatchResults
+from cfinterp.hooks.core.sites import Site
 from cfinterp.hooks.core.sweeps import Advance
 from cfinterp.hooks.edges.graph import PairedGraph
 from cfinterp.hooks.edges.wiring import INPUTS

@@ -128,7 +128,10 @@ class Wiring:
         """One pass's interventions that apply `edit`. Each query head has its own key and value."""
         if self.group == 1:
             keys = [key for key in self.keys if key[0] in (*INPUTS, "z")]
-            yield [Intervention(Site(*key), partial(lambda key, x, _: edit(key, x), key)) for key in keys]
+            yield [
+                Intervention(Site(*key), partial(lambda key, x, _: edit(key, x), key))
+                for key in keys
+            ]
             return
         with self.adapter.state.lock, contextlib.ExitStack() as stack:
             cell = []
@@ -137,7 +140,9 @@ class Wiring:
                 stack.enter_context(
                     turns.module.register_forward_pre_hook(turns.note_call, with_kwargs=True)
                 )
-                cell += [Intervention(Site(name, layer), partial(turns.feed, name)) for name in INPUTS]
+                cell += [
+                    Intervention(Site(name, layer), partial(turns.feed, name)) for name in INPUTS
+                ]
                 cell.append(Intervention(Site("z", layer), turns.gather))
             yield cell
 
@@ -152,11 +157,15 @@ class Wiring:
             return torch.cat([3 * x[:, :, :own] + x.abs().mean(), x[:, :, own:]], 2)
 
         def restore(layer: int, z: Tensor, _: Batch) -> Tensor:
-            new, old = (precise(x[sample.real_tokens][:, self.group :]) for x in (z, seen["z", layer]))
+            new, old = (
+                precise(x[sample.real_tokens][:, self.group :]) for x in (z, seen["z", layer])
+            )
             moved[layer] = (new - old).norm() > max(1e-3, 4 * torch.finfo(z.dtype).eps) * old.norm()
             return seen["z", layer]
 
-        cell = [Intervention(Site(name, layer), disturb) for layer in self.layers for name in INPUTS]
+        cell = [
+            Intervention(Site(name, layer), disturb) for layer in self.layers for name in INPUTS
+        ]
         cell += [Intervention(Site("z", layer), partial(restore, layer)) for layer in self.layers]
         run(self.adapter, sample, cell)
         if any(moved.values()) and not any(self.adapter.attached_hooks()):

@@ -28,10 +28,31 @@ COLUMNS = {
     "wrong": ["wrong", f"(incorrect|wrong|{_WRONG}_answers?){_ID}", f"{_WRONG}_answers?"],
 }
 """The names that each column may have. A file that has several uses the first."""
-_ANSWER_WORDS = (
-    "answer answers wrong correct incorrect right label labels target targets gold truth expected "
-    "completion continuation solution response output distractor foil rival next token"
-).split()
+_ANSWER_WORDS = [
+    "answer",
+    "answers",
+    "wrong",
+    "correct",
+    "incorrect",
+    "right",
+    "label",
+    "labels",
+    "target",
+    "targets",
+    "gold",
+    "truth",
+    "expected",
+    "completion",
+    "continuation",
+    "solution",
+    "response",
+    "output",
+    "distractor",
+    "foil",
+    "rival",
+    "next",
+    "token",
+]
 
 Record = tuple[str, dict[str, Any]]
 """What a message calls a row, and its value in each column."""
@@ -55,7 +76,11 @@ def read_columns(path: Path) -> tuple[list[str], dict[str, list[Any]]]:
         used = [chosen[column] for column in ("answer", "wrong") if column in chosen]
         warnings.warn(
             f"{path}: ignoring {', '.join(map(repr, ignored))}. "
-            + (f"The answers are read from {' and '.join(used)}. " if used else "It has no answers. ")
+            + (
+                f"The answers are read from {' and '.join(used)}. "
+                if used
+                else "It has no answers. "
+            )
             + "Answers are one token a row: as text in the columns answer and wrong, or as token "
             "ids in correct_idx and incorrect_idx.",
             stacklevel=2,

@@ -144,7 +144,9 @@ def _pairs(
     if rivals:
         ids = answer_ids(model, clean, list(zip(*rivals, strict=True)), rows).to(both.inputs.device)
         base = base.replace(targets=ids[:, 0], wrong_targets=None if wrong is None else ids[:, 1])
-        source = source.replace(targets=ids[:, -1], wrong_targets=None if wrong is None else ids[:, 0])
+        source = source.replace(
+            targets=ids[:, -1], wrong_targets=None if wrong is None else ids[:, 0]
+        )
     unknown = torch.full_like(base.read_at, -1)
     return Pairs("the text", base, source, unknown if source.targets is None else source.targets)
 

@@ -1,7 +1,6 @@
 """Rival algorithms for a graph's task, derived from its equations."""
 
-import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,9 +8,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from cfinterp.causal import Graph
+from cfinterp.causal.graph import Wired
 from cfinterp.tasks.batch import mean_of_first, take
 from cfinterp.tasks.graphs.declaration import Declaration
 from cfinterp.tasks.graphs.linear import Equation
+from cfinterp.tasks.graphs.references import typical_covariance
 
 Function = Callable[..., Tensor]
 
@@ -97,9 +98,9 @@ def _estimated_abduction(declared: Declaration, linear: list[Equation]) -> Graph
         name = observed[equation.node]
         own = [f"{name}_weights", f"{name}_noise"]
         nodes[own[0]] = equation.weights
-        nodes[own[1]] = _node([own[0], "examples", "index"], partial(noise, equation))
+        nodes[own[1]] = Wired([own[0], "examples", "index"], partial(noise, equation))
         parents = [after(observed[place]) for place in equation.parents]
-        nodes[f"{name}_cf"] = _node([*own, *parents], partial(predict, equation))
+        nodes[f"{name}_cf"] = Wired([*own, *parents], partial(predict, equation))
     return _answering(nodes, [after(name) for name in declared.outcomes])
 
 
@@ -118,10 +119,10 @@ def _true_abduction(declared: Declaration) -> Graph:
         if name in declared.affected:
             parents = [names[parent] for parent in graph.parents[name]]
             names[name] = f"{name}_cf"
-            nodes[names[name]] = _node(parents, partial(call, name))
+            nodes[names[name]] = Wired(parents, partial(call, name))
         elif name in declared.per_example:
             names[name] = f"{name}_z"
-            nodes[names[name]] = _node([name, "index"], lambda v, index: take(v, index)[:, None])
+            nodes[names[name]] = Wired([name, "index"], lambda v, index: take(v, index)[:, None])
     return _answering(nodes, [names[name] for name in declared.outcomes])
 
 
@@ -130,19 +131,7 @@ def _answering(nodes: dict[str, Function], outcomes: list[str]) -> Graph:
     if len(outcomes) == 1:
         answer = nodes.pop(outcomes[0])
         return Graph(**nodes, answer=answer)
-    return Graph(**nodes, answer=_node(outcomes, lambda *values: torch.cat(values, 1)))
-
-
-def _node(parents: Iterable[str], function: Function) -> Function:
-    """`function` of positional arguments as a node with these parents."""
-    names = list(parents)
-
-    def node(**values: Tensor) -> Tensor:
-        return function(*(values[name] for name in names))
-
-    arguments = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
-    node.__signature__ = inspect.Signature(arguments)  # type: ignore[attr-defined]
-    return node
+    return Graph(**nodes, answer=Wired(outcomes, lambda *values: torch.cat(values, 1)))
 
 
 def _readers(declared: Declaration) -> tuple[Function, Function]:
@@ -199,9 +188,7 @@ def _naive_slope(
     One more example of average spread and slope keeps it finite when there are few.
     """
     x, y = _readers(declared)
-    survey = declared.stack(declared.survey, declared.observed)
-    survey = survey - survey.mean(1, keepdim=True)
-    typical = (x(survey) * survey).mean((0, 1)).to(examples)
-    centred = examples - mean_of_first(examples, n)[:, None]
+    centred = (examples - mean_of_first(examples, n)[:, None]).double()
+    typical = typical_covariance(declared).to(centred)
     moments = n[:, None] * mean_of_first(x(centred) * centred, n) + typical
-    return y(moments) / x(moments).clamp_min(1e-30)
+    return (y(moments) / x(moments).clamp_min(1e-300)).to(examples)

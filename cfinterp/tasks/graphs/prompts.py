@@ -56,6 +56,8 @@ class Prompts:
             counting_from=stride + 1 if self.indexed else None,
             input_units=input_units,
             output_units=tuple(asked[name] for name in declared.outcomes),
+            meaning=f"examples of ({', '.join(declared.observed)}) and {self.query} queries about "
+            f"({', '.join(declared.outcomes)}) given {declared.intervene}",
         )
 
     def ordinary(
