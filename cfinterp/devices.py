@@ -6,6 +6,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 import psutil
@@ -47,7 +48,8 @@ def resolve_device(device: Device = "auto") -> torch.device:
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the device multiplies bfloat16 in hardware."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.cuda.device(device):  # torch answers for the current GPU
+            return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
@@ -58,6 +60,46 @@ def full_precision(grad: bool = False) -> Iterator[None]:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
+
+
+@contextlib.contextmanager
+def products_in(precision: str) -> Iterator[None]:
+    """Set `torch.set_float32_matmul_precision` for a block, however the caller had set it.
+
+    torch has an older and a newer set of switches, and refuses to read the older once they
+    disagree. The older setter sets both.
+    """
+    newer = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = [switch.fp32_precision for switch in newer]
+    try:
+        older = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        older = "highest"
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        for switch, value in zip(newer, before, strict=True):
+            switch.fp32_precision = value
+
+
+_HURRIED = ContextVar("hurried", default=False)
+
+
+@contextlib.contextmanager
+def without_waiting() -> Iterator[None]:
+    """Skip, for a block, the checks that would make the program wait for a GPU."""
+    token = _HURRIED.set(True)
+    try:
+        yield
+    finally:
+        _HURRIED.reset(token)
+
+
+def may_check(values: torch.Tensor) -> bool:
+    """Whether to look at these values now. See `without_waiting`."""
+    return values.is_cpu or not _HURRIED.get()
 
 
 def total_memory(device: torch.device) -> int:

@@ -7,11 +7,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from cfinterp.arguments import plain, tensor
 from cfinterp.causal.distributions import Distribution
 from cfinterp.devices import Device, resolve_device, seeded
 from cfinterp.errors import InputError, require, require_choice, unknown
@@ -158,7 +161,7 @@ class Graph:
         Returns:
             Every node's values, by name.
         """
-        do = do or {}
+        given, do = _as_tensors(given), _as_tensors(do or {})
         self._require_known(do)
         self._require_inputs({**given, **do})
         values = {name: given[name] for name in (*self.roots, *self.inputs) if name in given}
@@ -210,6 +213,7 @@ class Graph:
         Returns:
             Every node's counterfactual values.
         """
+        factual = _as_tensors(factual)
         for name, value in self.run(factual).items():
             require(
                 name not in factual or agree(value, factual[name]),
@@ -336,6 +340,14 @@ def agree(first: Tensor, second: Tensor) -> bool:
     """Whether two runs of a node differ only by rounding, however far its values are from 0."""
     first, second = first.float(), second.to(first.device, torch.float32)
     return torch.allclose(first, second, 1e-6, 1e-3 * second.std(correction=0).item())
+
+
+def _as_tensors(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With NumPy's and pandas' arrays as tensors, and their scalars as Python's."""
+    return {
+        name: tensor(name, value) if isinstance(value, np.ndarray | pd.Series) else plain(value)
+        for name, value in values.items()
+    }
 
 
 def _is_scalar(value: object) -> bool:

@@ -67,7 +67,7 @@ def load_plugin(path: str | Path) -> None:
     """Run a Python file once, so that whatever it registers is known. `--plugin` calls this.
 
     Args:
-        path: A `.py` file of yours.
+        path: A `.py` file of yours. It can import the files beside it.
     """
     file = Path(path).expanduser().resolve()
     name = f"cfinterp_plugin_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
@@ -77,6 +77,8 @@ def load_plugin(path: str | Path) -> None:
     if not file.is_file() or spec is None or spec.loader is None:
         raise InputError(f"The plugin {path} is not a Python file. Give the path of a .py file.")
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    if str(file.parent) not in sys.path:  # last, so that a neighbour hides no installed package
+        sys.path.append(str(file.parent))
     try:
         spec.loader.exec_module(module)
     except Exception as error:

@@ -57,7 +57,8 @@ def joined(device: torch.device) -> Iterator[ProcessGroup]:
         torch.cuda.set_device(device)
     ours = not dist.is_initialized()
     if ours:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        nccl = device.type == "cuda" and dist.is_nccl_available()  # Windows has none
+        dist.init_process_group("nccl" if nccl else "gloo")
     try:
         yield ProcessGroup(device, dist.get_rank(), dist.get_world_size())
     finally:

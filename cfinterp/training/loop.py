@@ -221,6 +221,8 @@ class _Loop:
         ahead = self.trainer.next_loss()
         finite = all(param.isfinite().all() for param in self.trainer.params)
         if not (finite and loss <= limit and ahead <= limit):
+            if math.isnan(loss + ahead):  # the fault may be in the data
+                self.trainer._check_data(self.saved or 0)
             raise DivergenceError(
                 f"The loss diverged (to {ahead if loss <= limit else loss:.3g}) by step "
                 f"{self.trainer.done}. {self._what_is_kept()} Train again with a lower lr and muon_lr."

@@ -1,7 +1,6 @@
 """One optimiser step, and the state that the next one depends on."""
 
 import contextlib
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +10,15 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from cfinterp.devices import Device, full_precision, has_fast_bfloat16, resolve_device, seeded
+from cfinterp.devices import (
+    Device,
+    full_precision,
+    has_fast_bfloat16,
+    products_in,
+    resolve_device,
+    seeded,
+    without_waiting,
+)
 from cfinterp.errors import InputError, require
 from cfinterp.models import Model
 from cfinterp.models.products import keep_freed_memory
@@ -112,11 +119,22 @@ class Trainer:
         config, count = self.config, self.task.steps_per_draw
         first = self.done - self.done % count
         if self._drawn is None or self._drawn[0] != first:
-            generator = seeded("train", config.seed, first, device=self.group.device)
-            size, progress = count * config.batch_size, config.progress(first)
-            self._drawn = first, self.task.training_batch(size, generator, progress)
+            with without_waiting():
+                self._drawn = first, self._draw(first)
         start = (self.done - first) * config.batch_size
         return self._drawn[1] if count == 1 else self._drawn[1][start : start + config.batch_size]
+
+    def _draw(self, first: int) -> Batch:
+        generator = seeded("train", self.config.seed, first, device=self.group.device)
+        size = self.task.steps_per_draw * self.config.batch_size
+        return self.task.training_batch(size, generator, self.config.progress(first))
+
+    @full_precision()
+    def _check_data(self, since: int) -> None:
+        """Draw the steps' data again, with the task's checks that training on a GPU skips."""
+        count = self.task.steps_per_draw
+        for first in range(since - since % count, self.done + 1, count):
+            self._draw(first)
 
     @property
     def progress(self) -> float:
@@ -260,13 +278,11 @@ class Trainer:
 def _kernels(config: Config) -> Iterator[None]:
     """Set torch's global choices of kernel as the config asks, for the length of the block."""
     with contextlib.ExitStack() as undo:
-        if config.precision == "tf32":
-            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("high")
+        if config.precision in ("tf32", "float32"):
+            undo.enter_context(products_in("high" if config.precision == "tf32" else "highest"))
         if config.model.recurrent:  # the layers see to their forward pass, but not to the backward
             undo.enter_context(cudnn_precision())
         if config.deterministic and not torch.are_deterministic_algorithms_enabled():
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS's condition for it
             undo.callback(torch.use_deterministic_algorithms, False)
             torch.use_deterministic_algorithms(True)
         yield

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from cfinterp.causal import Distribution, Graph, Normal
 from cfinterp.causal.graph import agree
+from cfinterp.devices import may_check
 from cfinterp.errors import InputError, require, require_choice
 
 Values = dict[str, Tensor]
@@ -152,12 +153,9 @@ class Declaration:
 
     @torch.no_grad()
     def run(self, roots: Mapping[str, Tensor], value: Tensor | None = None) -> Values:
-        """Every node, with the intervened one set to `value` if that is given.
-
-        Looking for NaN would make a GPU wait, so there only the check on the survey is made.
-        """
+        """Every node, with the intervened one set to `value` if that is given."""
         do = {} if value is None else {self.intervene: value}
-        return self.graph.run(roots, do, check=next(iter(roots.values())).is_cpu)
+        return self.graph.run(roots, do, check=may_check(next(iter(roots.values()))))
 
     def stack(self, values: Mapping[str, Tensor], names: tuple[str, ...]) -> Tensor:
         """Some nodes along a new last axis."""
