@@ -48,7 +48,8 @@ def resolve_device(device: Device = "auto") -> torch.device:
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the device multiplies bfloat16 in hardware."""
     if device.type == "cuda":
-        with torch.cuda.device(device):  # torch answers for the current GPU
+        several = torch.cuda.device_count() > 1  # torch answers for the current one
+        with torch.cuda.device(device) if several else contextlib.nullcontext():
             return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 

@@ -15,6 +15,7 @@ from jaxtyping import Float, Shaped
 from scipy import special
 from torch import Tensor
 
+from cfinterp.arguments import count
 from cfinterp.devices import seeded
 from cfinterp.errors import require
 
@@ -318,7 +319,7 @@ def bootstrap(
     """
     units = len(terms[0])
     require({*map(len, terms)} == {units}, "Every term needs one entry for each unit.")
-    require(resamples >= 1, f"resamples must be at least 1, not {resamples}.")
+    count("resamples", resamples, most=1_000_000)
     flat = [term.detach().cpu().double().reshape(units, -1) for term in terms]
     joined, widths = torch.cat(flat, 1), [part.shape[1] for part in flat]
 

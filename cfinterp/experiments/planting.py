@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from cfinterp import causal
+from cfinterp.arguments import count
 from cfinterp.devices import seeded
 from cfinterp.errors import require, require_choice
 from cfinterp.hooks import Site
@@ -65,7 +66,7 @@ def planting_loss(
     """
     source = next(iter(task.sources)) if source is None else source
     require_choice("source", source, task.sources)
-    require(isinstance(rank, int) and rank >= 1, f"rank must be 1 or more, not {rank!r}.")
+    count("rank", rank, most=65_536)
     require(0 < weight < torch.inf, f"weight must be a positive number, not {weight!r}.")
     draw = partial(causal.swaps, algorithm=algorithm, variable=variable, hold=task.sources[source])
     graph = task.algorithms.get(algorithm, algorithm) if isinstance(algorithm, str) else algorithm

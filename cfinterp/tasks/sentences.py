@@ -3,8 +3,8 @@
 import pandas as pd
 import torch
 
+from cfinterp.arguments import count
 from cfinterp.devices import seeded
-from cfinterp.errors import require
 
 NAMES = (
     "Adam Alice Anna Ben Daniel David Emma Frank Grace Helen Henry Jack James Julia Kate Laura "
@@ -44,7 +44,7 @@ def indirect_objects(size: int, seed: int = 0) -> pd.DataFrame:
         >>> row["clean"].count(row["answer"]), row["clean"].count(row["wrong"])
         (1, 2)
     """
-    require(size >= 1, f"size must be at least 1, not {size}.")
+    count("size", size, most=1_000_000)
     generator, rows = seeded("indirect objects", seed), []
 
     def shuffled(words: list[str] | tuple[str, ...]) -> list[str]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cfinterp.errors import unknown
+from cfinterp.errors import require, unknown
 from cfinterp.models import ModelConfig
 from cfinterp.tasks import Confounder, GridWorld, LotkaVolterra, Mediator, Regression, Repeat
 from cfinterp.tasks.gridworld import BASELINES
@@ -126,6 +126,10 @@ def resolve_config(config: Config | str | Path) -> Config:
     if isinstance(config, Config):
         return config
     if isinstance(config, str) and config in PRESETS:
+        require(
+            config not in task_names() or PRESETS[config].task.name == config,
+            f"{config!r} names both a preset and a task of yours. Give the task another name.",
+        )
         return PRESETS[config]
     if isinstance(config, str) and config in task_names():
         task = make(config)

@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import math
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -175,7 +176,10 @@ def run_name(config: Config) -> str:
 
     plain = json.loads(json.dumps(changed(config)), parse_int=float)  # so that 2 equals 2.0
     digest = hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
-    return f"{config.task.name}-{digest[:12]}"
+    name = re.sub(
+        r'^\.|[/\\:*?"<>|\0-\x1f]', "_", config.task.name
+    )  # what a folder's name cannot hold
+    return f"{name}-{digest[:12]}"
 
 
 def is_finished(config: Config, root: Path) -> bool:

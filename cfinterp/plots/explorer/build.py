@@ -8,6 +8,7 @@ import pandas as pd
 from torch import Tensor
 
 from cfinterp import hooks
+from cfinterp.arguments import count
 from cfinterp.errors import InputError, require
 from cfinterp.models import Adapter, Model
 from cfinterp.plots.attention import check_start
@@ -64,7 +65,7 @@ def attention_explorer(
         (1, 0)
         >>> explorer.save("explorer.html")
     """
-    require(isinstance(shown, int) and shown >= 1, f"shown must be 1 or more, not {shown!r}.")
+    count("shown", shown, most=1024)
     require(isinstance(vary, Mapping | None), 'Give vary as a dict, such as {"z": [0, 1, 2]}.')
     if isinstance(model, Run):
         if prompts is None:
