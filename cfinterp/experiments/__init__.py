@@ -4,6 +4,7 @@ from cfinterp.arguments import convert_arguments
 from cfinterp.experiments.abduction import trace_abduction
 from cfinterp.experiments.algorithms.verdict import Verdict, compare_algorithms
 from cfinterp.experiments.emergence import emergence_curves
+from cfinterp.experiments.equations.explain import Explanation, explain
 from cfinterp.experiments.gridworld import GridWorldProbes
 from cfinterp.experiments.latents import locate_latents, probe_latents
 from cfinterp.experiments.mechanisms import RunComparison, compare_runs
@@ -14,6 +15,7 @@ from cfinterp.experiments.trajectories import trajectory_errors
 from cfinterp.experiments.treebank import read_conllu
 
 __all__ = [
+    "Explanation",
     "GridWorldProbes",
     "RunComparison",
     "Verdict",
@@ -21,6 +23,7 @@ __all__ = [
     "compare_runs",
     "emergence_curves",
     "emergence_onsets",
+    "explain",
     "locate_latents",
     "planting_loss",
     "probe_latents",

@@ -1,0 +1,1 @@
+"""Reading a model's algorithm off swaps of whole sites."""

@@ -1,0 +1,140 @@
+"""Accounts of what one swap does: an equation for a number, or a set of variables for a class.
+
+The first half of the pairs chooses an account, and the second half gives every figure about it.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from cfinterp.causal import Graph
+from cfinterp.experiments.equations.selection import Candidates, explained_share, fit
+from cfinterp.experiments.equations.terms import MOST_FACTORS, Factor, Term, Terms, spelled
+from cfinterp.tasks import Batch, Task
+
+MOST_RIVALS, MOST_SETS = 3, 1000
+CLOSE = 0.02
+"""A smaller set of variables is preferred if it explains at most this much less."""
+
+
+class Finding(NamedTuple):
+    """One term of an account."""
+
+    factors: Term
+    coefficient: float = math.nan
+    margin: float = math.nan
+    stability: float = math.nan
+    rivals: tuple[str, ...] = ()
+
+
+class Account(NamedTuple):
+    """The terms, and the share of the swap's effect that they explain, with its interval."""
+
+    findings: list[Finding]
+    explained: tuple[float, float, float]
+
+
+class Equations:
+    """Finds an equation for each site under one kind of source."""
+
+    def __init__(self, terms: Terms, level: bool, seed: int) -> None:
+        """With `level`, the equation is of the swapped output itself, and has a constant."""
+        self._terms, self._level, self._seed = terms.terms, level, seed
+        self._half = len(terms.columns) // 2
+        self._scoring = terms.columns[self._half :]
+        choosing = self._centred(terms.columns[: self._half])
+        self._candidates = Candidates(choosing, [len(term) for term in terms.terms])
+
+    def account(
+        self, before: Float[Tensor, "pair channel"], after: Float[Tensor, "pair channel"]
+    ) -> Account:
+        """The equation of a swap that takes the output from `before` to `after`."""
+        target = after.double() if self._level else after.double() - before.double()
+        choosing, scoring = self._centred(target[: self._half]), target[self._half :]
+        constant = self._scoring.new_ones(*scoring.shape, int(self._level))
+
+        def columns(terms: list[int]) -> Tensor:
+            return torch.cat([self._scoring[..., terms], constant], 2)
+
+        chosen = self._candidates.select(choosing)
+        if not chosen:
+            return Account([], (0.0, 0.0, 0.0))
+        best = fit(columns(chosen), scoring)
+        stability = self._candidates.stability(choosing, chosen, self._seed)
+        substitutes = self._candidates.substitutes(choosing, chosen, MOST_RIVALS)
+        findings = []
+        for place, term in enumerate(chosen):
+            rivals = tuple(
+                spelled(self._terms[other])
+                for other in substitutes[place]
+                if not best.beats(
+                    fit(columns([other if t == term else t for t in chosen]), scoring)
+                )
+            )
+            figures = float(best.coefficients[place]), float(best.margins[place])
+            findings.append(Finding(self._terms[term], *figures, stability[place], rivals))
+        findings.sort(key=lambda each: (len(each.factors), -abs(each.coefficient)))
+        if self._level:
+            findings.insert(0, Finding((), float(best.coefficients[-1]), float(best.margins[-1])))
+        total = self._centred(scoring).square().sum(1)
+        return Account(findings, explained_share(best.errors, total, self._seed))
+
+    def _centred(self, values: Tensor) -> Tensor:
+        return values - values.mean((0, 1)) if self._level else values
+
+
+class VariableSets:
+    """Finds, for each site, the smallest set of variables whose swap gives the model's class."""
+
+    def __init__(
+        self, task: Task, graphs: Mapping[str, Graph], base: Batch, source: Batch, seed: int
+    ) -> None:
+        self._seed, self._sets, own, answers = seed, list[Term](), [], []
+        for label, graph in graphs.items():
+            theirs = dict(source.latents) | graph.run(source.latents)
+            answer = task.answer_of(graph, base).cpu().flatten()
+            # The latest come first, so that a variable is preferred to inputs that act through it.
+            used = graph.ancestors(graph.answer)
+            names = [name for name in reversed((*graph.inputs, *graph.order)) if name in used]
+            sets = [(graph.answer,)] + [
+                each
+                for size in range(1, MOST_FACTORS + 1)
+                if math.comb(len(names), size) <= MOST_SETS
+                for each in itertools.combinations(names, size)
+            ]
+            for each in sets:
+                prefix = f"{label}." if len(graphs) > 1 else ""
+                self._sets.append(tuple(Factor(prefix + name, "source") for name in each))
+                do = {name: theirs[name] for name in each}
+                answers.append(task.answer_of(graph, base, do).cpu().flatten())
+                own.append(answer)
+        self._own, self._answers = torch.stack(own), torch.stack(answers)
+
+    def account(
+        self,
+        before: Int[Tensor, " pair"],
+        after: Int[Tensor, " pair"],
+        part: Callable[[Tensor], Tensor],
+    ) -> Account:
+        """`explained` is 1 - (classes predicted wrongly) / (classes that the swap changes)."""
+        answers, half = part(self._answers), len(before) // 2
+        wrong = (answers.where(answers != part(self._own), before) != after).double()
+        changed = (before != after).double()
+        scores = 1 - wrong[:, :half].sum(1) / changed[:half].sum().clamp_min(1)
+        if scores.max() <= CLOSE or not changed[half:].any():
+            return Account([], (0.0, 0.0, 0.0))
+        close = (scores >= scores.max() - CLOSE).nonzero().flatten().tolist()
+        close.sort(key=lambda each: (len(self._sets[each]), -float(scores[each])))
+        best, *others = (
+            each for each in close if len(self._sets[each]) == len(self._sets[close[0]])
+        )
+        rivals = tuple(", ".join(map(str, self._sets[each])) for each in others[:MOST_RIVALS])
+        return Account(
+            [Finding((factor,), rivals=rivals) for factor in self._sets[best]],
+            explained_share(wrong[best, half:], changed[half:], self._seed),
+        )

@@ -1,0 +1,276 @@
+"""What crosses each site, found by swapping the whole site and fitting the change in the output."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from cfinterp.arguments import count
+from cfinterp.causal import Graph
+from cfinterp.devices import seeded
+from cfinterp.errors import require, require_choice
+from cfinterp.experiments.equations.accounts import Account, Equations, Finding, VariableSets
+from cfinterp.experiments.equations.swaps import Asked, Reading, places, run_swaps
+from cfinterp.experiments.equations.terms import MOST_FACTORS, Term, candidate_terms, spelled
+from cfinterp.experiments.subject import model_and_task
+from cfinterp.metrics import Metric
+from cfinterp.models import Adapter
+from cfinterp.tasks import Batch, Task
+from cfinterp.training import Run
+
+NOTHING, NOTHING_OF_CLASSES = 1e-3, 1e-2
+"""Below this `size`, nothing is said to cross a site."""
+ENOUGH = 0.8
+"""Below this `explained`, the terms are no finding."""
+EXPLAINED, NOT_EXPLAINED, NOTHING_CROSSES = "explained", "not explained", "nothing crosses"
+
+_NAMES = ["source", "site", "layer", "position", "head", "part"]
+_SITES = [*_NAMES, "size", "explained", "low", "high", "status", "equation"]
+_TERMS = [*_NAMES, "term", "coefficient", "low", "high", "stability", "rivals", "trusted"]
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What `explain` found. Printing it gives the equations."""
+
+    sites: pd.DataFrame
+    """A row for each kind of source, site and part of the answer.
+
+    `size` is the swap's effect as a share of the difference between whole prompts. `explained` is
+    the share of that effect which the `equation` predicts, with a 95% interval from `low` to
+    `high`. `status` is `explained`, `not explained` or `nothing crosses`.
+    """
+    terms: pd.DataFrame
+    """A row for each term of each equation, with its `coefficient` and 95% interval.
+
+    `stability` is the share of resamples that choose the term again. `rivals` lists terms that fit
+    no worse in its place. `trusted` says whether the site's equation explains enough to be read.
+    """
+    notes: tuple[str, ...] = ()
+    """What to know before reading the tables."""
+    factors: Mapping[str, Term] = field(default_factory=dict)
+    """The factors of each term, by its spelling."""
+
+    def __repr__(self) -> str:
+        shown = self.sites[self.sites["status"] != NOTHING_CROSSES].drop(columns="status")
+        table = shown.dropna(axis=1, how="all").to_string(index=False, float_format="{:.3f}".format)
+        rest = f"Nothing crosses {len(self.sites) - len(shown)} of the {len(self.sites)} rows."
+        return "\n".join([table] * bool(len(shown)) + [rest, *self.notes])
+
+
+def explain(
+    run: Run | Any,
+    *,
+    task: Task | None = None,
+    n: int | None = None,
+    quantities: Graph | None = None,
+    sites: Asked | Sequence[Asked] = "resid_post",
+    sources: str | Sequence[str] | None = None,
+    pairs: int = 2048,
+    metric: Metric | None = None,
+    seed: int = 0,
+) -> Explanation:
+    """Find what crosses each site, as a short equation for the effect of swapping it.
+
+    A site's activation in a base prompt is replaced by that in a source prompt, and the change in
+    the output is fitted by a few terms. A term is a product of up to three quantities, less the same
+    product on the base alone: `b * source.x_z` says that x_z crosses the site and is multiplied by b
+    later, and `y_z(source.z)` that the index crosses and the base's example is looked up later.
+
+    With two rival answers, the equation is of the swapped logit difference, and `same(q)` is 1 if the
+    source has the base's class q and -1 if not. With more classes, the result is the smallest set
+    of an algorithm's variables whose swap predicts the model's class.
+
+    Args:
+        run: A run, or a TransformerLens model together with `task`.
+        task: The task that draws the prompts; by default the run's.
+        n: The size of the prompts; by default the task's `typical_n`.
+        quantities: A graph whose inputs are in `batch.latents` and whose every node is a quantity;
+            by default the task's own. For many classes its last node must be the answer.
+        sites: What to swap, one entry at a time. An entry is a name such as `"attn_out"`,
+            `"mlp_out"` or `"z"`, for every layer, head and named position; a `Site`; a list of
+            them to swap together; or an `Alignment`, for its subspace.
+        sources: Names from `task.sources`; by default all.
+        pairs: The number of pairs. Half choose the terms, and the others give the figures.
+        metric: A metric to explain in place of the output, scored against the base's answers.
+        seed: Seeds the pairs and the intervals.
+
+    Returns:
+        The tables of sites and of terms.
+    """
+    model, task = model_and_task(run, task)
+    n, pairs = task.typical_n if n is None else n, count("pairs", pairs, 40, 100_000)
+    task.check_request(pairs, n)
+    kinds = list(
+        task.sources if sources is None else [sources] if isinstance(sources, str) else sources
+    )
+    require(kinds, f"`sources` is empty. Choose from {list(task.sources)}.")
+    for kind in kinds:
+        require_choice("source", kind, task.sources)
+    graphs, adapter = _graphs(task, quantities), Adapter(model)
+    base = task.draw_base(pairs, seeded("base", seed, device=task.device), n)
+    drawn = {
+        kind: task.draw_source(
+            base, seeded("source", seed, 0, device=task.device), n, task.sources[kind]
+        )
+        for kind in kinds
+    }
+    for graph in graphs.values():  # a fault in a quantity shows before the model is run
+        graph.run(base[:2].latents)
+    where = places(adapter, base, sites if isinstance(sites, list | tuple) else [sites])
+    form, read = _reading(adapter, base, metric)
+    outputs = run_swaps(adapter, base, list(drawn.values()), where, read)
+
+    site_rows, term_rows, factors = [], [], {}
+    notes = dict.fromkeys(run.caveats() if isinstance(run, Run) else [])
+    for (kind, source), whole, swapped in zip(
+        drawn.items(), outputs.whole, outputs.swapped, strict=True
+    ):
+        for part, pick, account in _parts(
+            form, task, graphs, base, source, outputs.base, seed, notes
+        ):
+            before = pick(outputs.base)
+            for place, after in zip(where, map(pick, swapped), strict=True):
+                names = {"source": kind, **place.labels(), "part": part}
+                size = _size(before, after, pick(whole))
+                found = None
+                if size >= (NOTHING_OF_CLASSES if form == "class" else NOTHING):
+                    found = account(before, after)
+                site_rows.append(names | {"size": size} | _site_figures(found))
+                for each in found.findings if found else []:
+                    factors[spelled(each.factors)] = each.factors
+                    trusted = site_rows[-1]["status"] == EXPLAINED
+                    term_rows.append(names | _term_figures(each) | {"trusted": trusted})
+    whole_numbers = {"layer": "Int64", "head": "Int64"}
+    return Explanation(
+        pd.DataFrame(site_rows, columns=_SITES).astype(whole_numbers),
+        pd.DataFrame(term_rows, columns=_TERMS).astype(whole_numbers | {"trusted": "bool"}),
+        tuple(notes),
+        factors,
+    )
+
+
+def _graphs(task: Task, quantities: Graph | None) -> dict[str, Graph]:
+    """The quantities under an empty name, or else the task's algorithms."""
+    given = task.quantities if quantities is None else quantities
+    if given is None:
+        require(task.algorithms, "This task has no quantities. Pass `quantities`, a causal.Graph.")
+        return task.algorithms
+    require(
+        isinstance(given, Graph) and not given.roots,
+        "`quantities` must be a causal.Graph of functions of `batch.latents`, with no "
+        "distribution, such as Graph(x_cf2=lambda x_cf: x_cf**2).",
+    )
+    return {"": given}
+
+
+def _reading(adapter: Adapter, base: Batch, metric: Metric | None) -> tuple[str, Reading]:
+    """The form of what is explained (`change`, `level` or `class`), and how it is read."""
+    require(
+        base.read_at.ndim == 1 and base.targets is not None,
+        "`explain` needs prompts with one answer each. Give the task a `draw_base` that asks for one.",
+    )
+    assert base.targets is not None
+    real, here = base.targets.is_floating_point(), base.to(adapter.device)
+    if metric is not None:
+        return "change" if real else "level", lambda out, rows: metric(out, here[rows]).reshape(
+            len(rows), 1
+        )
+    if real:
+        return "change", lambda out, rows: out.reshape(len(rows), -1).float()
+    right = base.targets.to(adapter.device)[:, None]
+    among = here.candidates
+    if among is None and adapter.d_output == 2:
+        among = torch.arange(2, device=adapter.device)
+    among = None if among is None else among.expand(len(base), -1)
+    if among is not None and among.shape[1] > 2:
+        return "class", lambda out, rows: among[rows].gather(
+            1, out.gather(1, among[rows]).argmax(1, True)
+        )[:, 0]
+    if among is None and here.wrong_targets is None:
+        return "class", lambda out, _: out.argmax(1)
+    wrong = here.wrong_targets[:, None] if among is None else among.sum(1, True) - right
+    return "level", lambda out, rows: (
+        out.gather(1, right[rows]) - out.gather(1, wrong[rows])
+    ).float()
+
+
+def _parts(
+    form: str,
+    task: Task,
+    graphs: Mapping[str, Graph],
+    base: Batch,
+    source: Batch,
+    outputs: Tensor,
+    seed: int,
+    notes: dict[str, None],
+) -> Iterator[tuple[str | None, Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Account]]]:
+    """Each part of the answer: its name, how to pick it, and how to account for a change in it."""
+    if form == "class":
+        notes[
+            "A swap of a whole site cannot tell a variable from inputs that act only through it."
+        ] = None
+        sets = VariableSets(task, graphs, base, source, seed)
+        for name in task.answer_parts(outputs) or [None]:
+            pick = partial(lambda key, c: c if key is None else task.answer_parts(c)[key], name)
+            yield name, pick, partial(sets.account, part=pick)
+        return
+    channels = outputs.shape[1]
+    terms = candidate_terms(graphs, base, source, channels, classes=form == "level")
+    if terms.most_factors < MOST_FACTORS:
+        notes[f"With this many quantities, a term has at most {terms.most_factors} of them."] = None
+    equations = Equations(terms, form == "level", seed)
+    if terms.columns.shape[1] == channels:
+        yield None, lambda values: values, equations.account
+        return
+    for channel in range(channels):
+        yield (
+            f"output {channel}",
+            partial(torch.narrow, dim=1, start=channel, length=1),
+            equations.account,
+        )
+
+
+def _size(before: Tensor, after: Tensor, whole: Tensor) -> float:
+    """The swap's effect over the whole source's: in squared error, or in classes changed."""
+
+    def distance(other: Tensor) -> float:
+        if before.is_floating_point():
+            return float((other.double() - before.double()).square().sum())
+        return float((other != before).sum())
+
+    return distance(after) / distance(whole) if distance(whole) else math.nan
+
+
+def _site_figures(found: Account | None) -> dict[str, Any]:
+    if found is None:
+        return {"status": NOTHING_CROSSES, "equation": NOTHING_CROSSES}
+    figures = dict(zip(("explained", "low", "high"), found.explained, strict=True))
+    if not figures["explained"] >= ENOUGH:
+        return figures | {"status": NOT_EXPLAINED, "equation": "not explained by these quantities"}
+    if math.isnan(found.findings[0].coefficient):
+        equation = ", ".join(spelled(each.factors) for each in found.findings)
+    else:
+        signed = (
+            f"{'-' if each.coefficient < 0 else '+'} {abs(each.coefficient):#.3g}"
+            + f" {spelled(each.factors)}" * bool(each.factors)
+            for each in found.findings
+        )
+        equation = " ".join(signed).removeprefix("+ ")
+    return figures | {"status": EXPLAINED, "equation": equation}
+
+
+def _term_figures(found: Finding) -> dict[str, Any]:
+    return {
+        "term": spelled(found.factors),
+        "coefficient": found.coefficient,
+        "low": found.coefficient - found.margin,
+        "high": found.coefficient + found.margin,
+        "stability": found.stability,
+        "rivals": "; ".join(found.rivals),
+    }
