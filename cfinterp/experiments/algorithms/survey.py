@@ -11,11 +11,12 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from cfinterp import causal
-from cfinterp.errors import require, require_choice
+from cfinterp.errors import require_choice
 from cfinterp.hooks import Alignment, Alignments, Site
 from cfinterp.hooks.alignment.fitting import Recipe
 from cfinterp.hooks.alignment.objective import differs
 from cfinterp.hooks.alignment.search import Search
+from cfinterp.hooks.core.positions import named_positions
 from cfinterp.hooks.core.sweeps import progress
 from cfinterp.tasks import Batch
 from cfinterp.training import Run
@@ -84,13 +85,6 @@ class Survey:
         """The scored pairs on which two swaps should do different things."""
         unequal = differs(self.wanted[one], self.wanted[other])
         return unequal.reshape(len(unequal), -1).any(1)
-
-
-def named_positions(base: Batch) -> list[str]:
-    """The positions that name one token in each prompt, in the order in which they come."""
-    means = {name: float(at.float().mean()) for name, at in base.positions.items() if at.ndim == 1}
-    require(means, "Searching needs named positions. Give the task's batches `positions`.")
-    return sorted(means, key=means.__getitem__)
 
 
 def stream_sites(run: Run, base: Batch, positions: Iterable[str]) -> list[Site]:

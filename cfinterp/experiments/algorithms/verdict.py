@@ -18,7 +18,6 @@ from cfinterp.experiments.algorithms.survey import (
     Variable,
     best_of,
     is_found,
-    named_positions,
     stream_sites,
     survey,
     survey_spread,
@@ -29,6 +28,7 @@ from cfinterp.hooks.alignment.align import checked_ranks
 from cfinterp.hooks.alignment.fitting import BATCH_SIZE, LR, checked_recipe
 from cfinterp.hooks.alignment.joint import Swapper
 from cfinterp.hooks.alignment.result import CONTROLS
+from cfinterp.hooks.core.positions import named_positions
 from cfinterp.tasks import Batch
 from cfinterp.training import Run
 

@@ -91,7 +91,8 @@ def explain(
         task: The task that draws the prompts; by default the run's.
         n: The size of the prompts; by default the task's `typical_n`.
         quantities: A graph whose inputs are in `batch.latents` and whose every node is a quantity;
-            by default the task's own. For many classes its last node must be the answer.
+            by default the task's own. `x_cf_=lambda x_cf: x_cf` makes an input a quantity under its
+            own name. For many classes the last node must be the answer.
         sites: What to swap, one entry at a time. An entry is a name such as `"attn_out"`,
             `"mlp_out"` or `"z"`, for every layer, head and named position; a `Site`; a list of
             them to swap together; or an `Alignment`, for its subspace.
@@ -127,7 +128,7 @@ def explain(
     outputs = run_swaps(adapter, base, list(drawn.values()), where, read)
 
     site_rows, term_rows, factors = [], [], {}
-    notes = dict.fromkeys(run.caveats() if isinstance(run, Run) else [])
+    notes = dict.fromkeys(run.caveats if isinstance(run, Run) else [])
     for (kind, source), whole, swapped in zip(
         drawn.items(), outputs.whole, outputs.swapped, strict=True
     ):

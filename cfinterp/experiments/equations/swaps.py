@@ -10,6 +10,7 @@ from torch import Tensor
 from cfinterp.errors import InputError, require
 from cfinterp.hooks import Alignment, Site
 from cfinterp.hooks.core.positions import named_positions
+from cfinterp.hooks.core.sites import HEAD_SITES
 from cfinterp.hooks.core.swapping import Minibatches, Swap
 from cfinterp.hooks.core.sweeps import progress
 from cfinterp.models import Adapter
@@ -58,7 +59,7 @@ def places(adapter: Adapter, base: Batch, asked: Sequence[Asked]) -> list[Place]
     found: list[Place] = []
     for each in asked:
         if isinstance(each, str):
-            by_head = Site(each, 0).has_heads
+            by_head = each in HEAD_SITES
             found += [
                 Place((Swap(Site(each, layer, position, head), None),))
                 for position in named_positions(base)

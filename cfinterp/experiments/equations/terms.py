@@ -110,7 +110,8 @@ def _factors(
         for node in graph.variables if label else graph.nodes:
             if node in seen and torch.equal(seen[node], own[node]):
                 continue
-            name, seen[node] = f"{label}_{node}" if node in seen else node, own[node]
+            name = node[:-1] if node.endswith("_") and node[:-1] in graph.inputs else node
+            name, seen[node] = f"{label}_{name}" if node in seen else name, own[node]
             if classes and not own[node].is_floating_point():
                 same = (own[node] == theirs[node]).reshape(len(base), -1).all(1, True).cpu()
                 if same.any() and not same.all():

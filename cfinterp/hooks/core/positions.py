@@ -120,3 +120,10 @@ def _per_prompt(
     )
     require(not given.is_floating_point(), f"Positions must be integers, not {given.dtype}.")
     return given.long()
+
+
+def named_positions(base: Batch) -> list[str]:
+    """The positions that name one token in each prompt, in the order in which they come."""
+    means = {name: float(at.float().mean()) for name, at in base.positions.items() if at.ndim == 1}
+    require(means, "This needs named positions. Give the task's batches `positions`.")
+    return sorted(means, key=means.__getitem__)

@@ -18,7 +18,7 @@ from cfinterp.errors import require
 from cfinterp.hooks.core.engine import Replay, observe
 from cfinterp.hooks.core.interventions import Intervention
 from cfinterp.hooks.core.positions import locate, resolve_positions
-from cfinterp.hooks.core.sites import Site
+from cfinterp.hooks.core.sites import Key, Site
 from cfinterp.models import Adapter
 from cfinterp.tasks import Batch
 
@@ -111,12 +111,25 @@ class Minibatch:
         new = [site for site in sites if (id(site), source) not in self._found]
         if not new:
             return
-        lender, length = self._sources[source], self.replay.chunk.length
-        lent = [places(lender, site) for site in new]
-        seen = lender if self._whole else _until(lender, torch.cat(lent, 1))
-        activations = observe(self.adapter, seen, [site.key for site in new])
-        for site, theirs in zip(new, lent, strict=True):
-            at = places(self._base, site)
+        lender = self._sources[source]
+        if not self._whole:
+            lender = _until(lender, torch.cat([places(lender, site) for site in new], 1))
+        self._borrow(new, source, observe(self.adapter, lender, [site.key for site in new]))
+
+    def source_outputs(self, sites: Sequence[Site], source: int) -> Float[Tensor, "batch ..."]:
+        """`prepare`, from a pass that goes on to the source's own outputs."""
+        lender = self._sources[source]
+        if not self._whole:
+            needed = [lender.read_at.reshape(len(lender), -1), *(places(lender, s) for s in sites)]
+            lender = _until(lender, torch.cat(needed, 1))
+        whole = Replay(self.adapter, lender, {site.key for site in sites})
+        self._borrow(sites, source, whole.activations)
+        return whole.outputs
+
+    def _borrow(self, sites: Sequence[Site], source: int, activations: dict[Key, Tensor]) -> None:
+        length = self.replay.chunk.length
+        for site in sites:
+            at, theirs = places(self._base, site), places(self._sources[source], site)
             require(
                 at.shape == theirs.shape,
                 f"{site} has {at.shape[1]} positions in the base and {theirs.shape[1]} in the "
@@ -169,6 +182,7 @@ class Minibatches:
         sources: Sequence[Batch],
         rows: Int[Tensor, " rows"],
         size: int,
+        keep: bool = True,
     ) -> None:
         # Prompts whose named positions are alike go together, since a pass starts at the earliest.
         marks = [base.read_at, *(at for at in base.positions.values() if at.ndim == 1)]
@@ -181,7 +195,7 @@ class Minibatches:
         self._make = partial(Minibatch, adapter, base, sources)
         self._kept: dict[int, Minibatch] = {}
         per_pair = 4 * (4 * adapter.n_layers * adapter.d_model * base.length + adapter.d_output)
-        self._keeping = len(self._parts) * CACHE_BYTES / (per_pair * len(base))
+        self._keeping = keep * len(self._parts) * CACHE_BYTES / (per_pair * len(base))
 
     def __len__(self) -> int:
         return len(self._parts)

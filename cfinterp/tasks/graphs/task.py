@@ -18,6 +18,7 @@ from cfinterp.tasks.base import Predictor
 from cfinterp.tasks.batch import Batch, take
 from cfinterp.tasks.graphs.algorithms import counterfactual_rivals, new_example_rivals
 from cfinterp.tasks.graphs.linear import Equation, linear_equations
+from cfinterp.tasks.graphs.quantities import quantities
 from cfinterp.tasks.graphs.references import interventional_mean
 from cfinterp.tasks.graphs.worlds import GraphWorlds
 from cfinterp.tasks.scoring import sequence_errors
@@ -105,6 +106,11 @@ class GraphTask(GraphWorlds):
     @property
     def algorithms(self) -> dict[str, Graph]:
         return self._derived | self.own_algorithms
+
+    @property
+    def quantities(self) -> Graph:
+        rival = self._derived["ignores_graph"]
+        return quantities(self.declared, self._linear, rival, self._prompts.indexed)
 
     def references(self, batch: Batch) -> dict[str, Tensor]:
         """`bayes` for a linear Gaussian graph, `interventional`, `ignores_graph` and `factual`.

@@ -17,7 +17,7 @@ from cfinterp.tasks import draws
 from cfinterp.tasks.base import Pairs, Predictor, Spec, Task
 from cfinterp.tasks.batch import Batch, Relation, take
 from cfinterp.tasks.gridworld import world
-from cfinterp.tasks.gridworld.algorithms import simulation
+from cfinterp.tasks.gridworld.algorithms import parallel, simulation
 from cfinterp.tasks.gridworld.world import ACTIONS, BASELINES, STOP, SYMBOLS, State
 from cfinterp.tasks.registry import register
 
@@ -160,8 +160,14 @@ class GridWorld(Task):
 
     @property
     def algorithms(self) -> dict[str, Graph]:
-        """`simulate`, in the forward order. In the other, many programs are right, so none fits."""
-        return {"simulate": simulation(self.dynamics, self.side)} if self.order == "forward" else {}
+        """`simulate` and `parallel`. In the synthesis order many programs are right, so none fits."""
+        if self.order != "forward":
+            return {}
+        rules = self.dynamics, self.side
+        return {"simulate": simulation(*rules), "parallel": parallel(*rules)}
+
+    def answer_parts(self, answers: Int[Tensor, "..."]) -> dict[str, Tensor]:
+        return {"cell": answers // 4, "heading": answers % 4} if self.order == "forward" else {}
 
     @property
     def sources(self) -> dict[str, tuple[str, ...]]:
@@ -299,7 +305,7 @@ class GridWorld(Task):
     def _at_step(self, batch: Batch, step: Int[Tensor, " batch"]) -> Batch:
         return batch.replace(
             latents=batch.latents | {"step": step},
-            positions={"step": self._prefix + step, "query": batch.positions["query"]},
+            positions=batch.positions | {"step": self._prefix + step},
             relations=(),
         )
 

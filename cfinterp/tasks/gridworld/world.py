@@ -53,13 +53,19 @@ def ahead(state: State, side: int) -> Int[Tensor, "..."]:
     return torch.where(state.rocks.gather(-1, target[..., None])[..., 0], state.cell, target)
 
 
+def effects_of(program: Int[Tensor, "..."], dynamics: tuple[str, ...]) -> Int[Tensor, "..."]:
+    """What each action does under these dynamics."""
+    effects = torch.full_like(program, STOP)
+    for action, effect in enumerate(dynamics):
+        effects = effects.masked_fill(program == action, ACTIONS.index(effect))
+    return effects
+
+
 def run(
     start: State, program: Int[Tensor, "*worlds steps"], dynamics: tuple[str, ...], side: int
 ) -> State:
     """Every state from the start on, along a new axis of steps + 1 after the worlds' axes."""
-    effects = torch.full_like(program, STOP)
-    for action, effect in enumerate(dynamics):
-        effects = effects.masked_fill(program == action, ACTIONS.index(effect))
+    effects = effects_of(program, dynamics)
     turns = (effects == RIGHT).long() - (effects == LEFT).long()
     drops = (effects == PUT).long() - (effects == PICK).long()
     states = [start]

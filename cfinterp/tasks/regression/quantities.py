@@ -21,7 +21,7 @@ def quantities(algorithm: Graph | None, linear: bool) -> Graph:
         **nodes,
         x_z=lambda x, z: take(x, z),
         y_z=lambda y, z: take(y, z),
-        x_cf=Itself("x_cf"),
+        x_cf_=lambda x_cf: x_cf,
         x_mean=lambda x, n: mean_of_first(x, n),
         y_mean=lambda y, n: mean_of_first(y, n),
     )

@@ -23,6 +23,7 @@ from cfinterp.tasks.regression import layout
 from cfinterp.tasks.regression.algorithms import rival_algorithms
 from cfinterp.tasks.regression.mechanisms import MECHANISMS
 from cfinterp.tasks.regression.posterior import THETA_LIMIT, THETA_VARIANCE, exact_predictors
+from cfinterp.tasks.regression.quantities import quantities
 from cfinterp.tasks.scoring import sequence_errors
 
 X_SD = 3.6
@@ -201,6 +202,12 @@ class Regression(Task):
             MECHANISMS[self.mechanism],
             normal_prior=self.prior == "normal",
             shared_theta=self.shared_theta,
+        )
+
+    @property
+    def quantities(self) -> Graph:
+        return quantities(
+            self.algorithms.get("abduct"), MECHANISMS[self.mechanism].form == "linear"
         )
 
     @property
