@@ -95,10 +95,10 @@ class VariableSets:
         self, task: Task, graphs: Mapping[str, Graph], base: Batch, source: Batch, seed: int
     ) -> None:
         self._seed, self._sets, own, answers = seed, list[Term](), [], []
+        self._ranks = list[tuple[int, int]]()
         for label, graph in graphs.items():
             theirs = dict(source.latents) | graph.run(source.latents)
             answer = task.answer_of(graph, base).cpu().flatten()
-            # The latest come first, so that a variable is preferred to inputs that act through it.
             used = graph.ancestors(graph.answer)
             names = [name for name in reversed((*graph.inputs, *graph.order)) if name in used]
             sets = [(graph.answer,)] + [
@@ -110,6 +110,9 @@ class VariableSets:
             for each in sets:
                 prefix = f"{label}." if len(graphs) > 1 else ""
                 self._sets.append(tuple(Factor(prefix + name, "source") for name in each))
+                # A variable is preferred to the whole answer, and both to inputs.
+                roles = (2 if name in graph.inputs else name == graph.answer for name in each)
+                self._ranks.append((len(each), sum(roles)))
                 do = {name: theirs[name] for name in each}
                 answers.append(task.answer_of(graph, base, do).cpu().flatten())
                 own.append(answer)
@@ -129,7 +132,7 @@ class VariableSets:
         if scores.max() <= CLOSE or not changed[half:].any():
             return Account([], (0.0, 0.0, 0.0))
         close = (scores >= scores.max() - CLOSE).nonzero().flatten().tolist()
-        close.sort(key=lambda each: (len(self._sets[each]), -float(scores[each])))
+        close.sort(key=lambda each: (self._ranks[each], -float(scores[each])))
         best, *others = (
             each for each in close if len(self._sets[each]) == len(self._sets[close[0]])
         )

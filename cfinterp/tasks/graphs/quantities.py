@@ -141,8 +141,8 @@ class _Steps(TorchFunctionMode):
             text = f"{name}({', '.join(texts)})"
         moved = any(each[2] for each in known)
         scaled = name in ("div", "truediv") and len(known) == 1 and texts[0] == known[0][1]
-        if moved and name not in _LINEAR | _CASTS and not scaled:
-            if result.shape == known[0][0].shape and result.ndim == 2:
-                self.parts.append((text, result.to(torch.float32, copy=True)))
+        whole = result.shape == known[0][0].shape and result.ndim == 2
+        if moved and whole and name not in _LINEAR | _CASTS and not scaled:
+            self.parts.append((text, result.to(torch.float32, copy=True)))
         self.known[id(result)] = result, text, moved
         return result
