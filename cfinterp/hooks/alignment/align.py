@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import pandas as pd
 import torch
@@ -63,6 +64,7 @@ def align(
     site: Site | Sequence[Site],
     rank: int = 1,
     *,
+    method: Literal["trained", "linear"] = "trained",
     steps: int = STEPS,
     batch_size: int = BATCH_SIZE,
     lr: float = LR,
@@ -83,6 +85,9 @@ def align(
         site: Where to look. A site's positions share one subspace, and its heads stand side by
             side. With a list of sites, each has its own subspace and all are swapped at once.
         rank: The number of directions at each site.
+        method: `"trained"` trains the subspace through the model. `"linear"` fits it to the
+            gradients from one backward pass and ignores `steps` and `lr`. It is far faster, and can
+            miss what acts through a strong non-linearity. Either way the score comes from real swaps.
         steps: The steps of Adam. Raise it if that raises the score.
         batch_size: The pairs in each step.
         lr: About how far the first steps move each basis vector.
@@ -110,6 +115,7 @@ def align(
         pairs,
         [site],
         [rank],
+        method=method,
         steps=steps,
         batch_size=batch_size,
         lr=lr,
@@ -126,6 +132,7 @@ def align_sweep(
     sites: Iterable[Site | Sequence[Site]],
     ranks: Iterable[int] = (1, 4),
     *,
+    method: Literal["trained", "linear"] = "trained",
     steps: int = STEPS,
     batch_size: int = BATCH_SIZE,
     lr: float = LR,
@@ -141,6 +148,7 @@ def align_sweep(
             are the same, as from `causal.swaps` with one seed, are fitted together.
         sites: The sites to try in turn. An entry that is a list is swapped at once.
         ranks: The ranks to try.
+        method: As in `align`. With `"linear"`, one backward pass serves every site.
         steps: As in `align`.
         batch_size: As in `align`.
         lr: As in `align`.
@@ -168,7 +176,7 @@ def align_sweep(
     )
     names = [each.variable for each in listed]
     require(len(set(names)) == len(names), f"Give each variable once, not {names}.")
-    adapter, recipe = Adapter(model), checked_recipe(steps, batch_size, lr, seed)
+    adapter, recipe = Adapter(model), checked_recipe(steps, batch_size, lr, seed, method)
     places = [_together(adapter, each) for each in ([sites] if isinstance(sites, Site) else sites)]
     require(places, "Give at least one site.")
     sizes = checked_ranks(ranks)
@@ -207,7 +215,11 @@ def checked_ranks(ranks: Iterable[int]) -> list[int]:
     """Distinct ranks in rising order, or a refusal."""
     listed = list(ranks) if isinstance(ranks, Iterable) else [ranks]
     require(
-        listed and all(hasattr(rank, "__index__") and rank >= 1 for rank in listed),
+        listed
+        and all(
+            hasattr(rank, "__index__") and not isinstance(rank, bool) and rank >= 1
+            for rank in listed
+        ),
         f"A rank is a whole number from 1, not {listed}. To try several, use `hooks.align_sweep`.",
     )
     return sorted(set(map(int, listed)))

@@ -1,14 +1,15 @@
 """Fitting many subspaces in the same passes, by Adam on orthonormal bases."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from cfinterp.arguments import count
 from cfinterp.devices import seeded
-from cfinterp.errors import DivergenceError, require
+from cfinterp.errors import DivergenceError, require, require_choice
 from cfinterp.hooks.alignment.objective import Objective
 from cfinterp.hooks.core.sites import Site
 from cfinterp.hooks.core.swapping import Bases, Minibatches, Swap
@@ -25,14 +26,18 @@ class Recipe(NamedTuple):
     lr: float
     """About how far a step moves each basis vector, whatever the site's width."""
     seed: int
+    method: str = "trained"
+    """`trained` through the model from a random start, `linear`, or `refined`: one, then the other."""
 
 
-def checked_recipe(steps: int, batch_size: int, lr: float, seed: int) -> Recipe:
+def checked_recipe(
+    steps: int, batch_size: int, lr: float, seed: int, method: str = "trained"
+) -> Recipe:
     """The settings of a search, or a refusal."""
-    for name, value in (("steps", steps), ("batch_size", batch_size)):
-        require(isinstance(value, int) and value >= 1, f"{name} must be 1 or more, not {value!r}.")
+    steps, batch_size = count("steps", steps), count("batch_size", batch_size)
+    require_choice("method", method, ("trained", "linear"))
     require(0 < lr < torch.inf, f"lr must be a positive number, not {lr!r}.")
-    return Recipe(steps, batch_size, lr, seed)
+    return Recipe(steps, batch_size, lr, seed, method)
 
 
 def orthonormal(vectors: Float[Tensor, "*copy width rank"]) -> Float[Tensor, "*copy width rank"]:
@@ -56,43 +61,53 @@ def stacked(bases: Sequence[Float[Tensor, "width _"]]) -> Bases:
 def fit_bases(
     parts: Minibatches,
     sites: Sequence[Site],
-    fits: Sequence[tuple[Objective, int]],
+    fits: Sequence[tuple[Objective, Sequence[Tensor]]],
     recipe: Recipe,
     advance: Advance = lambda _: None,
 ) -> list[list[Tensor]]:
-    """For each (objective, rank), a basis at every site. No fit depends on the others."""
-    part, ranks = parts[0], [rank for _, rank in fits]
-    starts = []
-    for number, site in enumerate(sites):
-        width = part.source_vectors(site).shape[1]
-        start = random_basis(width, max(ranks), "alignment", recipe.seed, number)
-        copies = stacked([start[:, :rank] for rank in ranks])
-        starts.append(Swap(site, copies.to(part.adapter.device)))
-    bases = descend(parts, starts, [objective for objective, _ in fits], recipe, advance)
-    return [[basis[i, :, :rank].contiguous() for basis in bases] for i, rank in enumerate(ranks)]
+    """Train each (objective, starting basis at every site). No fit depends on the others."""
+    starts = [Swap(site, stacked([own[i] for _, own in fits])) for i, site in enumerate(sites)]
+    bases = train_swaps(parts, starts, [objective for objective, _ in fits], recipe, advance)
+    return [
+        [basis[i, :, : own[0].shape[1]].contiguous() for basis in bases]
+        for i, (_, own) in enumerate(fits)
+    ]
 
 
-def descend(
+def train_swaps(
     parts: Minibatches,
     starts: Sequence[Swap],
     objectives: Sequence[Objective],
     recipe: Recipe,
     advance: Advance = lambda _: None,
 ) -> list[Tensor]:
-    """Train the bases of these swaps, each copy on its own objective."""
-    bases = [start.bases.clone().requires_grad_() for start in starts if start.bases is not None]
+    """Train the bases of these swaps through the model, each copy on its own objective."""
+
+    def loss(step: int, bases: list[Tensor]) -> Tensor:
+        part = parts[step % len(parts)]
+        outputs = part.run([s._replace(bases=b) for s, b in zip(starts, bases, strict=True)], True)
+        advance(len(objectives) / recipe.steps)
+        return torch.stack(
+            [o.loss(x, part) for o, x in zip(objectives, outputs, strict=True)]
+        ).sum()
+
+    given = [start.bases for start in starts if start.bases is not None]
+    return descend(given, loss, recipe.steps, recipe.lr)
+
+
+def descend(
+    starts: Sequence[Bases], loss: Callable[[int, list[Tensor]], Tensor], steps: int, lr: float
+) -> list[Tensor]:
+    """Minimise `loss(step, bases)` by Adam, keeping the bases orthonormal."""
+    bases = [start.clone().requires_grad_() for start in starts]
     used = [basis.detach().any(1, keepdim=True) for basis in bases]
     optimiser = torch.optim.Adam([{"params": [basis]} for basis in bases], 0, (0.8, 0.95), 1e-30)
-    for step in range(recipe.steps):
-        part = parts[step % len(parts)]
+    for step in range(steps):
         with torch.enable_grad():
             inside = [basis * columns for basis, columns in zip(bases, used, strict=True)]
-            swaps = [each._replace(bases=b) for each, b in zip(starts, inside, strict=True)]
-            outputs = part.run(swaps, grad=True)
-            loss = torch.stack([o.loss(x, part) for o, x in zip(objectives, outputs, strict=True)])
             # Asking for these alone leaves the weights' gradients uncomputed and untouched.
-            gradients = torch.autograd.grad(loss.sum(), bases, materialize_grads=True)
-        rate = recipe.lr * min(1, 1.5 * (1 - step / recipe.steps))
+            gradients = torch.autograd.grad(loss(step, inside), bases, materialize_grads=True)
+        rate = lr * min(1, 1.5 * (1 - step / steps))
         with torch.no_grad():
             for group, own, gradient in zip(optimiser.param_groups, inside, gradients, strict=True):
                 group["lr"] = rate * own.shape[1] ** -0.5
@@ -101,10 +116,9 @@ def descend(
             optimiser.step()
             for basis in bases:
                 basis.copy_(orthonormal(basis))
-        advance(len(objectives) / recipe.steps)
     if not all(basis.isfinite().all() for basis in bases):
         raise DivergenceError(
-            f"The gradients at {starts[0].site} are not finite. Load the model in float32, and "
-            "check that its outputs on these prompts are finite."
+            "The gradients of the search are not finite. Load the model in float32, and check that "
+            "its outputs on these prompts are finite."
         )
     return [basis.detach() * columns for basis, columns in zip(bases, used, strict=True)]

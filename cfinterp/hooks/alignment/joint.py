@@ -6,7 +6,13 @@ from functools import partial
 import torch
 
 from cfinterp.errors import require
-from cfinterp.hooks.alignment.fitting import BATCH_SIZE, LR, checked_recipe, descend, random_basis
+from cfinterp.hooks.alignment.fitting import (
+    BATCH_SIZE,
+    LR,
+    checked_recipe,
+    random_basis,
+    train_swaps,
+)
 from cfinterp.hooks.alignment.objective import Objective
 from cfinterp.hooks.alignment.result import Alignment
 from cfinterp.hooks.alignment.splits import FEWEST_PAIRS, distinct_rows, warn_of_reuse
@@ -110,7 +116,7 @@ class Swapper:
     def refitted(self, steps: int) -> Estimate:
         """The score once they have been trained together."""
         recipe = checked_recipe(steps, BATCH_SIZE, LR / 2, self._seed)
-        return self._score(descend(self._fitting, self._swaps, [self._objective], recipe))
+        return self._score(train_swaps(self._fitting, self._swaps, [self._objective], recipe))
 
     def at_random(self) -> Estimate:
         """The score of random subspaces of the same ranks."""

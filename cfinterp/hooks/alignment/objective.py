@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from cfinterp.errors import InputError, require
@@ -40,6 +40,8 @@ class Objective:
     """The answer with no swap."""
     scales: Float[Tensor, " output"]
     """Real changes are divided by these, so that no output counts for more because of its unit."""
+    allowed: Int[Tensor, "pairs candidate"] | None = None
+    """The classes among which each answer is chosen, if not all."""
 
     @classmethod
     def of(cls, base: Batch, answer: Tensor | None, adapter: Adapter) -> "Objective":
@@ -62,7 +64,8 @@ class Objective:
             require((answer - own)[weights > 0].isfinite().all(), "Some answer is NaN or infinite.")
             counted = (differs(own, answer) & (weights > 0))[..., None]
             answer = (answer - own).where(counted, 0) / scales
-        return cls(answer, weights, own, scales)
+        allowed = None if base.candidates is None else base.candidates.to(device)
+        return cls(answer, weights, own, scales, allowed)
 
     @property
     def real(self) -> bool:
@@ -85,13 +88,31 @@ class Objective:
         order = torch.randperm(len(self.wanted), generator=generator).to(self.wanted.device)
         return replace(self, wanted=self.wanted[order], weights=self.weights * self.weights[order])
 
+    def among_candidates(self, logits: Float[Tensor, "batch ..."], rows: Tensor) -> Tensor:
+        """The logits, with those of classes that cannot be the answer far below the rest."""
+        if self.allowed is None:
+            return logits
+        allowed = torch.cat([self.allowed[rows], self.wanted[rows, None]], 1)
+        return logits.where(
+            torch.zeros_like(logits, dtype=torch.bool).scatter(1, allowed, True), -1e4
+        )
+
+    def margin(self, logits: Tensor, unswapped: Tensor, rows: Tensor) -> Float[Tensor, " batch"]:
+        """The wanted class's logit, less the base's answer's, or the runner-up's if they are one."""
+        wanted, own = self.wanted[rows][..., None], self.own[rows][..., None]
+        others = self.among_candidates(unswapped, rows).scatter(-1, wanted, -torch.inf)
+        rival = own.where(own != wanted, others.argmax(-1, True))
+        margins = (logits.gather(-1, wanted) - logits.gather(-1, rival))[..., 0].float()
+        return (margins * self.weights[rows]).reshape(len(rows), -1).sum(1)
+
     def loss(self, outputs: Float[Tensor, "batch ..."], part: Minibatch) -> Float[Tensor, ""]:
         """The squared error of the change, or the cross-entropy of the answer."""
         wanted, weights = self.wanted[part.rows], self.weights[part.rows]
         if self.real:
             errors = self._errors(outputs, part)
         else:
-            errors = F.cross_entropy(outputs.flatten(0, -2), wanted.flatten(), reduction="none")
+            logits = self.among_candidates(outputs, part.rows).flatten(0, -2)
+            errors = F.cross_entropy(logits, wanted.flatten(), reduction="none")
         return (errors.view_as(weights) * weights).where(weights > 0, 0).sum()
 
     def terms(
@@ -104,7 +125,7 @@ class Objective:
             top = bottom - self._errors(outputs, part)
         else:
             bottom = (wanted != self.own[part.rows]).float()
-            top = bottom * (outputs.argmax(-1) == wanted)
+            top = bottom * (self.among_candidates(outputs, part.rows).argmax(-1) == wanted)
         both = (torch.stack([top, bottom]) * weights).where(weights > 0, 0)
         return both.reshape(2, len(wanted), -1).sum(2).T
 

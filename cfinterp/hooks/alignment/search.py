@@ -13,6 +13,7 @@ from torch import Tensor
 from cfinterp.devices import seeded
 from cfinterp.errors import require
 from cfinterp.hooks.alignment.fitting import Recipe, fit_bases, orthonormal, random_basis, stacked
+from cfinterp.hooks.alignment.linear import Linearised
 from cfinterp.hooks.alignment.objective import Objective
 from cfinterp.hooks.alignment.result import Alignment
 from cfinterp.hooks.alignment.splits import FEWEST_PAIRS, distinct_rows, warn_of_reuse
@@ -64,6 +65,11 @@ class Search:
         self.fitting, self.choosing, self.scoring = (
             Minibatches(self.adapter, base, [source], rows, recipe.batch_size) for rows in parts
         )
+        self._linear = Linearised(self.fitting)
+        self._dealt = {
+            name: objective.shuffled(seeded("shuffle", recipe.seed))
+            for name, objective in self.objectives.items()
+        }
         warn_of_reuse([base, source], parts[0], parts[2])
 
     def testable(self, variable: str) -> bool:
@@ -78,6 +84,7 @@ class Search:
             check_site(self.adapter, site)
         for parts in (self.fitting, self.choosing, self.scoring):
             parts.prepare(listed)
+        self._linear.expect(listed)
         new = [site for site in listed if id(site) not in self._centres]
         seen: list[list[Tensor]] = []
         for part in itertools.islice(self.fitting, 8 if new else 0):
@@ -129,7 +136,7 @@ class Search:
         if refit:
             wanted = [(each.variable, each.rank) for each in found]
             controls["untrained"] = [a.score for a in self.untrained.align(sites, wanted, advance)]
-            dealt = [objective.shuffled(seeded("shuffle", seed)) for objective in objectives]
+            dealt = [self._dealt[each.variable] for each in found]
             controls["shuffled"] = self._scores(
                 sites, self._fit(sites, dealt, ranks, advance), dealt
             )
@@ -190,12 +197,27 @@ class Search:
     def _fit(
         self, sites: Sites, objectives: Sequence[Objective], ranks: Sequence[int], advance: Advance
     ) -> list[list[Tensor]]:
-        fits = list(zip(objectives, ranks, strict=True))
-        room = self.fitting[0].room([Swap(site, None) for site in sites])
+        recipe, part = self.recipe, self.fitting[0]
+        if recipe.method == "trained":
+            widths = [part.source_vectors(site).shape[1] for site in sites]
+            random = [
+                random_basis(width, max(ranks), "alignment", recipe.seed, number).to(
+                    part.rows.device
+                )
+                for number, width in enumerate(widths)
+            ]
+            starts = [[basis[:, :rank] for basis in random] for rank in ranks]
+        else:
+            starts = self._linear.fit(sites, list(zip(objectives, ranks, strict=True)))
+        if recipe.method == "linear":
+            advance(len(ranks))
+            return starts
+        fits = list(zip(objectives, starts, strict=True))
+        room = part.room([Swap(site, None) for site in sites])
         return [
             bases
             for start in range(0, len(fits), room)
-            for bases in fit_bases(self.fitting, sites, fits[start:][:room], self.recipe, advance)
+            for bases in fit_bases(self.fitting, sites, fits[start:][:room], recipe, advance)
         ]
 
     def _scores(

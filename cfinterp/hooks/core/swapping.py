@@ -5,7 +5,7 @@ position that a swap changes.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -153,6 +153,29 @@ class Minibatch:
         activations = observe(self.adapter, self._base, [site.key for site in sites])
         found = [(site, places(self._base, site)) for site in sites]
         return [vectors(site, activations[site.key], at)[at >= 0] for site, at in found]
+
+    def linearised(
+        self, sites: Sequence[Site], numbers: Callable[[Tensor], Float[Tensor, "batch number"]]
+    ) -> list[tuple[Float[Tensor, "number batch k width"], Float[Tensor, "batch k width"]]]:
+        """At each site, the gradients of `numbers(outputs)`, and the source less the base."""
+        self.prepare(sites)
+        lent, seen = [self.lent(site) for site in sites], dict[int, Tensor]()
+
+        def keep(index: int, activation: Tensor, _: Batch) -> Tensor:
+            seen[index] = activation.detach()
+            return activation
+
+        readers = [Intervention(each.pinned, partial(keep, i)) for i, each in enumerate(lent)]
+        gradients = self.replay.gradients(
+            lambda outputs: numbers(outputs).sum(0).unbind(), [x.pinned for x in lent], readers
+        )
+        return [
+            (
+                torch.stack([own[i] for own in gradients]).float().view(-1, *each.values.shape),
+                each.values - seen[i].reshape(each.values.shape),
+            )
+            for i, each in enumerate(lent)
+        ]
 
     def cell(self, swaps: Sequence[Swap]) -> list[Intervention]:
         """The swaps as interventions for `replay`."""
