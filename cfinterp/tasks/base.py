@@ -237,6 +237,14 @@ class Task(ABC):
         """
         return None
 
+    @property
+    def visible_latents(self) -> set[str] | None:
+        """The latents that a prompt determines, or None for all.
+
+        An algorithm that reads any other is an oracle, which no model can be expected to match.
+        """
+        return None
+
     def answer_parts(self, answers: Int[Tensor, "..."]) -> dict[str, Tensor]:
         """Split composite classes, such as a cell with a heading, into parts to be scored apart.
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool
@@ -18,12 +18,15 @@ from cfinterp.hooks.alignment.objective import differs
 from cfinterp.hooks.alignment.search import Search
 from cfinterp.hooks.core.positions import named_positions
 from cfinterp.hooks.core.sweeps import progress
-from cfinterp.tasks import Batch
-from cfinterp.training import Run
+from cfinterp.models import Adapter
+from cfinterp.tasks import Batch, Task
 
 FOUND, ABOVE_CONTROLS = 0.5, 0.25
 WORTH_CONTROLS = 0.15
 """Below this validation score, the two controls that take a fit each are left out."""
+PROMISING, SETTLED, SETTLED_CLASSES = 0.35, 0.65, 0.95
+"""A linear fit is trained further if it, or the whole site, scores above the first of these, while
+its variable's best is below the second. The first-order model is poorer for classes."""
 PRUNING = 0.01
 """The validation score that may be given up to name fewer sites."""
 
@@ -42,7 +45,10 @@ class Variable(NamedTuple):
 class Design:
     """What is fixed throughout one comparison."""
 
-    run: Run
+    model: Any
+    task: Task
+    untrained: Any
+    """The model of that control, or None for a copy with its weights shuffled."""
     algorithms: Mapping[str, causal.Graph]
     n: int
     pairs: int
@@ -61,13 +67,13 @@ class Design:
 
     def search(self, source: str) -> Search:
         """A search on one kind of source, whose objectives are named `str(variable)`."""
-        task, seed = self.run.task, self.recipe.seed
+        task, seed = self.task, self.recipe.seed
         draw = partial(causal.swaps, task, n=self.n, hold=task.sources[source], seed=seed)
         pairs = [
             draw(self.algorithms[v.algorithm], v.name, self.pairs)._replace(variable=str(v))
             for v in self.variables
         ]
-        return Search(self.run.model, pairs, self.recipe, self.run.untrained().model)
+        return Search(self.model, pairs, self.recipe, self.untrained)
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,7 @@ class Survey:
         return unequal.reshape(len(unequal), -1).any(1)
 
 
-def stream_sites(run: Run, base: Batch, positions: Iterable[str]) -> list[Site]:
+def stream_sites(adapter: Adapter, base: Batch, positions: Iterable[str]) -> list[Site]:
     """The residual stream at these positions, after each layer that a later layer can still read.
 
     After the last layer only the read-out follows. A subspace there can score high just as a probe
@@ -97,47 +103,45 @@ def stream_sites(run: Run, base: Batch, positions: Iterable[str]) -> list[Site]:
     listed = list(positions)
     for name in listed:
         require_choice("position", name, named_positions(base))
-    layers = range(max(1, run.config.model.n_layers - 1))
+    layers = range(max(1, adapter.n_layers - 1))
     return [Site("resid_post", layer, name) for name in listed for layer in layers]
 
 
-def writing_sites(run: Run, positions: Sequence[str]) -> tuple[Site, ...]:
+def writing_sites(adapter: Adapter, positions: Sequence[str]) -> tuple[Site, ...]:
     """What each attention layer and MLP adds to the residual stream at these positions."""
-    shape = run.config.model
-    names = ["attn_out"] * shape.has_attention + ["mlp_out"] * shape.has_mlps
+    names = [name for name in ("attn_out", "mlp_out") if name in adapter.sites]
     return tuple(
         Site(name, layer, position)
         for position in positions
-        for layer in range(shape.n_layers)
+        for layer in range(adapter.n_layers)
         for name in names or ["resid_post"]
     )
 
 
-def survey(
-    design: Design,
-    search: Search,
-    ranks: Sequence[int],
-    sites: Sequence[Site],
-    early: Sequence[Site] = (),
-    later: Sequence[Site] = (),
-) -> Survey:
-    """Search each site, for all variables at once.
-
-    The `early` sites get the last rank alone and half the steps. The `later` ones are only recorded.
-    """
+def survey(design: Design, search: Search, ranks: Sequence[int], sites: Sequence[Site]) -> Survey:
+    """Search every site by the linear method, and train further where that could find a variable."""
     same_as = _equivalents(search, design.variables)
-    distinct = list(dict.fromkeys(same_as.values()))
+    wanted = [(str(v), rank) for v in dict.fromkeys(same_as.values()) for rank in ranks]
     results: list[Alignment] = []
-    brief = search.following(design.recipe._replace(steps=max(1, design.recipe.steps // 2)))
-    plan = [(brief, site, ranks[-1:], FOUND) for site in early]
-    plan += [(search, site, ranks, WORTH_CONTROLS) for site in sites]
-    if distinct:
-        for each in [search, search.untrained] if design.fit_controls else [search]:
-            each.prepare([*early, *sites, *later])
-        with progress("Aligning at single sites", len(plan)) as advance:
-            for own, site, sizes, least in plan:
-                found = own.align((site,), [(str(v), rank) for v in distinct for rank in sizes])
-                results += _with_controls(own, found, least if design.fit_controls else math.inf)
+    least = WORTH_CONTROLS if design.fit_controls else math.inf
+    refining = search.following(search.recipe._replace(method="refined"))
+    if wanted:
+        with progress("Aligning at single sites", 2 * len(sites)) as advance:
+            search.prepare(sites)
+            fits = []
+            for site in sites:
+                fits.append(search.align((site,), wanted))
+                advance(1)
+            best = {
+                name: max(x.validation for own in fits for x in own if x.variable == name)
+                for name, _ in wanted
+            }
+            for own in fits:
+                again = _worth_training(search, own, best)
+                results += _with_controls(search, [x for x in own if x not in again], least)
+                if again:
+                    trained = refining.align(own[0].sites, [(x.variable, x.rank) for x in again])
+                    results += _with_controls(refining, trained, least)
                 advance(1)
     rows = search.scoring.rows
     return Survey(
@@ -151,7 +155,9 @@ def survey_spread(
     search: Search, variables: Sequence[Variable], sites: tuple[Site, ...], rank: int
 ) -> dict[Variable, Alignment]:
     """Fit each variable at all the sites at once, then keep the sites that it needs."""
-    search = search.following(search.recipe._replace(steps=5 * search.recipe.steps, lr=0.4))
+    search = search.following(
+        search.recipe._replace(steps=3 * search.recipe.steps, lr=0.4, method="refined")
+    )
     same_as = _equivalents(search, variables)
     wanted = [(str(variable), rank) for variable in dict.fromkeys(same_as.values())]
     results: list[Alignment] = []
@@ -174,6 +180,16 @@ def best_of(results: Sequence[Alignment]) -> Alignment:
     """
     clear = [each for each in results if each.validation > _floor(each)]
     return Alignments(tuple(clear or results)).best()
+
+
+def _worth_training(
+    search: Search, fits: Sequence[Alignment], best: Mapping[str, float]
+) -> list[Alignment]:
+    real = search.objectives[fits[0].variable].real
+    unsettled = [x for x in fits if best[x.variable] < (SETTLED if real else SETTLED_CLASSES)]
+    names = list(dict.fromkeys(each.variable for each in unsettled))
+    whole = search.whole_site_validation(fits[0].sites, names) if names else {}
+    return [x for x in unsettled if max(x.validation, whole[x.variable]) > PROMISING]
 
 
 def _floor(result: Alignment) -> float:

@@ -1,18 +1,21 @@
 """From the searches and the comparisons to a verdict on each algorithm."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 import torch
 
-from cfinterp import causal, hooks, probes
+from cfinterp import causal
+from cfinterp.arguments import count
 from cfinterp.errors import require, require_choice
-from cfinterp.experiments.algorithms.rivals import compare_rivals, own_variables
+from cfinterp.experiments.algorithms import tables
+from cfinterp.experiments.algorithms.near_misses import check_subspaces
+from cfinterp.experiments.algorithms.outputs import Outputs
+from cfinterp.experiments.algorithms.rivals import COLUMNS, renamed_inputs, swap_tests
+from cfinterp.experiments.algorithms.standings import Evidence, lost_on_outputs
 from cfinterp.experiments.algorithms.survey import (
-    FOUND,
     Design,
     Survey,
     Variable,
@@ -23,20 +26,19 @@ from cfinterp.experiments.algorithms.survey import (
     survey_spread,
     writing_sites,
 )
+from cfinterp.experiments.subject import model_and_task
 from cfinterp.hooks import Alignment
 from cfinterp.hooks.alignment.align import checked_ranks
 from cfinterp.hooks.alignment.fitting import BATCH_SIZE, LR, checked_recipe
-from cfinterp.hooks.alignment.joint import Swapper
-from cfinterp.hooks.alignment.result import CONTROLS
 from cfinterp.hooks.core.positions import named_positions
-from cfinterp.tasks import Batch
+from cfinterp.models import Adapter
+from cfinterp.stats import UNDEFINED, Estimate
+from cfinterp.tasks import Batch, Task
 from cfinterp.training import Run
 
 COMPLETE = 0.8
 """A variable that scores less at every single site is also looked for across sites."""
 FEWEST, MOST = 128, 65_536
-_SCORES = ["rank", "score", "low", "high", "validation", "metric", *CONTROLS, "found"]
-_PLACES = ["algorithm", "variable", "source", "site", "layer", "position"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,9 +46,10 @@ class Verdict:
     """What `compare_algorithms` returns.
 
     Attributes:
-        standing: Each algorithm's standing. `"supported"`: a variable that sets it apart is found,
-            and no rival leads it. `"behind"`: a rival leads it. `"ruled out"`: a rival leads it by
-            far, where its own variable is not found. `"no evidence"`: none of these.
+        standing: Each algorithm's standing. `"supported"`: the model gives its answers, a variable
+            that sets it apart is found, and nothing fits clearly better. `"behind"`: a rival or an
+            equation fits better. `"ruled out"`: the model does not give its answers, or a rival
+            leads it by far. `"no evidence"`: none of these, or the model cannot do the task.
         variables: One row for each variable of each algorithm, at its best single site under the
             first kind of source. The figures are empty if its swap changes no answer.
         alignments: One row for each variable, source, site and rank. `model` is "untrained" in the
@@ -58,6 +61,12 @@ class Verdict:
         probes: What a linear probe reads of each variable at each site, beside the `swap` score.
         subspaces: The best `hooks.Alignment` for each (algorithm, variable).
         positions: The positions that were searched, in the order in which they come.
+        reasons: The reason for each standing, in words.
+        skill: 1 - the model's error / that of the best constant answer.
+        does_task: Whether the skill is above chance, and at least half the best algorithm's.
+        outputs: For each algorithm, its `agreement` with the model's answers, and both errors.
+        checks: For each variable that is found, how its subspace compares with the whole site
+            (`isolation`), and whether the `equation` of its swaps makes it a `near_miss`.
     """
 
     standing: dict[str, str]
@@ -69,10 +78,16 @@ class Verdict:
     probes: pd.DataFrame
     subspaces: dict[tuple[str, str], Alignment]
     positions: list[str]
+    reasons: dict[str, str] = field(default_factory=dict)
+    skill: Estimate = UNDEFINED
+    does_task: bool = True
+    outputs: pd.DataFrame = field(default_factory=pd.DataFrame)
+    checks: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def __repr__(self) -> str:
         shown = ["algorithm", "variable", "layer", "position", "rank", "score", "found"]
-        return f"Verdict({self.standing})\n{self.variables[shown].round(2)}"
+        reasons = "".join(f"{name}: {reason}\n" for name, reason in self.reasons.items())
+        return f"Verdict({self.standing})\n{reasons}{self.variables[shown].round(2)}"
 
     @property
     def winners(self) -> list[str]:
@@ -82,9 +97,10 @@ class Verdict:
 
 @torch.inference_mode(False)
 def compare_algorithms(
-    run: Run,
+    run: Run | Any,
     algorithms: Mapping[str, causal.Graph] | None = None,
     *,
+    task: Task | None = None,
     n: int | None = None,
     quick: bool = False,
     sources: Iterable[str] | None = None,
@@ -96,26 +112,25 @@ def compare_algorithms(
 ) -> Verdict:
     """Find where a model holds each variable of rival algorithms, and judge between the rivals.
 
-    Each variable is looked for in the residual stream by `hooks.align`. It is found where the
-    interval of its score lies above 0.5, and 0.25 above the controls. Two rivals are compared by
-    their outputs if those differ, and at the last sites where a variable of just one is found.
+    The verdict asks three questions of each algorithm. Does the model do the task, and give the
+    algorithm's answers? Is one of its variables in the residual stream, by `hooks.align`? Does a
+    rival's variable, or an equation from `explain`, fit the swaps clearly better?
 
     Args:
-        run: The run. Its model is not changed.
-        algorithms: The rivals by name; by default `run.task.algorithms`.
+        run: A run, or a TransformerLens model together with `task`. The model is not changed.
+        algorithms: The rivals by name; by default `task.algorithms`.
+        task: The task that draws the prompts; by default the run's.
         n: The size of each prompt; by default the task's typical one.
         quick: Take a few seconds, for a survey of many runs. This searches the last two positions
             at one rank under one source, and leaves out the controls that take a fit, the search
             across sites, the joint swap and the probes.
-        sources: Kinds of source, from `run.task.sources`; by default all.
-        positions: Named positions. By default the last two are searched in full. Earlier ones cost
-            ten times as much, and are searched at the highest rank under the first source,
-            in half the steps.
+        sources: Kinds of source, from `task.sources`; by default all.
+        positions: Named positions; by default all.
         ranks: By default 1 and 4 for each channel of a real output, and for classes 4 and half the
-            width. No default exceeds that half.
+            width. No default exceeds that half, or 64.
         pairs: The pairs of prompts for each kind of source; by default 3072, or 768 if quick.
-        steps: The steps of each fit at one site; by default 45, or 30 if quick, and twice that for
-            classes. A fit across sites takes five times as many.
+        steps: The steps of each fit that is trained through the model; by default 30, and twice
+            that for classes. A fit across sites takes three times as many.
         seed: Seeds the prompts, the fits and the intervals.
 
     Returns:
@@ -129,70 +144,99 @@ def compare_algorithms(
         >>> verdict.standing["shift"], verdict.subspaces["abduct", "noise"].site.layer
         ('ruled out', 2)
     """
-    require(isinstance(run, Run), f"Give a run from `cfinterp.load`, not a {type(run).__name__}.")
-    task, width = run.task, run.config.model.d_model
-    rivals = _checked_rivals(run, algorithms)
+    model, task = model_and_task(run, task)
+    adapter, rivals = Adapter(model), _checked_rivals(task, algorithms)
     kinds = list(task.sources)[: 1 if quick else None] if sources is None else _listed(sources)
     require(kinds, "Give at least one kind of source.")
     for kind in kinds:
         require_choice("source", kind, task.sources)
-    pairs = (768 if quick else 3072) if pairs is None else pairs
-    require(FEWEST <= pairs <= MOST, f"pairs must be from {FEWEST} to {MOST:,}, not {pairs}.")
+    pairs = count("pairs", (768 if quick else 3072) if pairs is None else pairs, FEWEST, MOST)
     n, graph = task.typical_n if n is None else n, next(iter(rivals.values()))
     base = causal.swaps(task, graph, graph.answer, pairs, n=n, seed=seed).base
     real = base.targets.is_floating_point()
-    channels, half = task.spec.d_output, max(1, width // 2)
+    channels, half = adapter.d_output, max(1, min(adapter.d_model // 2, 64))
     usual = [min(rank, half) for rank in ((channels, 4 * channels) if real else (4, half))]
     sizes = checked_ranks(usual[quick:] if ranks is None else ranks)
-    steps = (30 if quick else 45) * (1 if real else 2) if steps is None else steps
-    design = Design(run, rivals, n, pairs, checked_recipe(steps, BATCH_SIZE, LR, seed), not quick)
-
-    named = named_positions(base)
-    chosen = named[-2:] if positions is None else _listed(positions)
-    require(chosen, "Give at least one position.")
-    early = named[:-2] if positions is None and not quick else []
-    late, writing = stream_sites(run, base, chosen), () if quick else writing_sites(run, chosen)
-    # The first source goes last, because its recorded passes are used again.
-    source, others = kinds[0], {k: survey(design, design.search(k), sizes, late) for k in kinds[1:]}
-    search = design.search(source)
-    first = survey(design, search, sizes, late, stream_sites(run, base, early), writing)
-    surveys = {source: first} | others
-    comparisons = compare_rivals(design, base[:512], surveys, named)
-    single = {variable: best_of(results) for variable, results in first.found.items()}
-    standing = _standing(design, first, {}, comparisons)
-
-    open_ = [a for a in rivals if standing[a] == "supported"]
-    open_ = open_ or [a for a in rivals if standing[a] == "no evidence"]
-    weak = [v for v in single if v.algorithm in open_ and single[v].validation < COMPLETE]
-    spread = survey_spread(search, weak, writing, sizes[-1]) if weak and writing else {}
-    best = single | {v: r for v, r in spread.items() if r.validation > single[v].validation + 0.05}
-    standing = _standing(design, first, spread, comparisons)
-    joint = [
-        _joint_swap(design, source, name, best)
-        for name in rivals
-        if standing[name] == "supported" and not quick
-    ]
-    alignments = _alignment_table(surveys)
-    return Verdict(
-        standing=standing,
-        variables=_table([_row(v, source, single.get(v)) for v in design.variables]),
-        alignments=alignments,
-        comparisons=comparisons,
-        spread=pd.DataFrame(
-            [
-                _row(v, source, r) | {"sites": "; ".join(map(str, r.sites))}
-                for v, r in spread.items()
-            ],
-            columns=[*_PLACES[:3], "sites", *_SCORES],
-        ),
-        joint=pd.DataFrame(
-            [row for row in joint if row],
-            columns=["algorithm", "variables", "source", "score", "low", "high", "apart", "random"],
-        ),
-        probes=_probe_table(design, base[:2048], first, [] if quick else chosen),
-        subspaces={(v.algorithm, v.name): result for v, result in best.items()},
-        positions=[name for name in named if name in (*early, *chosen)],
+    recipe = checked_recipe(
+        (30 if real else 60) if steps is None else steps, BATCH_SIZE, LR, seed, "linear"
     )
+    blank = run.untrained().model if isinstance(run, Run) and not quick else None
+    design = Design(model, task, blank, rivals, n, pairs, recipe, not quick)
+    named = named_positions(base)
+    chosen = named[-2 if quick else 0 :] if positions is None else _listed(positions)
+    require(chosen, "Give at least one position.")
+    return _judge(design, base, kinds, chosen, sizes)
+
+
+def _judge(
+    design: Design,
+    base: Batch,
+    kinds: Sequence[str],
+    positions: Sequence[str],
+    ranks: Sequence[int],
+) -> Verdict:
+    adapter, source, thorough = Adapter(design.model), kinds[0], design.fit_controls
+    sites = stream_sites(adapter, base, positions)
+    positions = [name for name in named_positions(base) if name in positions]
+
+    outputs = Outputs(design, base[:1024])
+    tests = list(outputs.tests())
+    lost = lost_on_outputs(outputs, tests)
+
+    # The first source goes last, because its recorded passes are used again.
+    others = {kind: survey(design, design.search(kind), ranks, sites) for kind in kinds[1:]}
+    search = design.search(source)
+    first = survey(design, search, ranks, sites)
+    surveys, renamed = {source: first} | others, renamed_inputs(design, base)
+    tests += swap_tests(design, surveys, [a for a in design.algorithms if a not in lost], renamed)
+    comparisons = pd.DataFrame(tests, columns=COLUMNS).astype({"layer": "Int64"})
+    evidence = Evidence(design, outputs, lost, first, renamed, comparisons)
+    single = {variable: best_of(results) for variable, results in first.found.items()}
+    checks = check_subspaces(design, search, _found(first, single))
+
+    weak = _worth_spreading(evidence, checks, single) if thorough and outputs.does_task else []
+    writing = writing_sites(adapter, positions[-2:])
+    spread = survey_spread(search, weak, writing, ranks[-1]) if weak else {}
+    better = {v: r for v, r in spread.items() if r.validation > single[v].validation + 0.05}
+    best = single | better
+    if better:
+        checks = check_subspaces(design, search, _found(first, single) | _found(first, better))
+
+    standings = {name: evidence.standing(name, checks) for name in design.algorithms}
+    winners = [name for name, each in standings.items() if each.name == "supported"]
+    return Verdict(
+        standing={name: each.name for name, each in standings.items()},
+        variables=tables.variable_table(design, source, single),
+        alignments=tables.alignment_table(surveys),
+        comparisons=comparisons,
+        spread=tables.spread_table(source, spread),
+        joint=tables.joint_table(design, source, winners if thorough else [], best),
+        probes=tables.probe_table(design, base[:2048], first, positions[-2:] if thorough else []),
+        subspaces={(v.algorithm, v.name): result for v, result in best.items()},
+        positions=positions,
+        reasons={name: each.reason for name, each in standings.items()},
+        skill=outputs.skill,
+        does_task=outputs.does_task,
+        outputs=outputs.table,
+        checks=checks,
+    )
+
+
+def _found(first: Survey, best: Mapping[Variable, Alignment]) -> dict[Variable, Alignment]:
+    """For each variable, its best result that counts as found, if it has one."""
+    found = {v: [r for r in (own, *first.found[v]) if is_found(r)] for v, own in best.items()}
+    return {v: own[0] if own[0] is best[v] else best_of(own) for v, own in found.items() if own}
+
+
+def _worth_spreading(
+    evidence: Evidence, checks: pd.DataFrame, single: Mapping[Variable, Alignment]
+) -> list[Variable]:
+    """The weak variables of the supported algorithms, or else of those that nothing speaks against."""
+    standing = {name: evidence.standing(name, checks).name for name in evidence.design.algorithms}
+    wanted = "supported" if "supported" in standing.values() else "no evidence"
+    return [
+        v for v, r in single.items() if standing[v.algorithm] == wanted and r.validation < COMPLETE
+    ]
 
 
 def _listed(names: Iterable[str]) -> list[str]:
@@ -200,9 +244,9 @@ def _listed(names: Iterable[str]) -> list[str]:
 
 
 def _checked_rivals(
-    run: Run, given: Mapping[str, causal.Graph] | None
+    task: Task, given: Mapping[str, causal.Graph] | None
 ) -> Mapping[str, causal.Graph]:
-    rivals = run.task.algorithms if given is None else given
+    rivals = task.algorithms if given is None else given
     require(
         isinstance(rivals, Mapping) and all(isinstance(g, causal.Graph) for g in rivals.values()),
         'Give the algorithms as a dict of graphs, such as {"mine": causal.Graph(...)}.',
@@ -210,102 +254,6 @@ def _checked_rivals(
     require(
         any(graph.variables for graph in rivals.values()),
         f"There is no algorithm with an intermediate variable to look for. With these options the "
-        f"{run.task.name} task lists none; give your own to `experiments.compare_algorithms`.",
+        f"{task.name} task lists none; give your own to `experiments.compare_algorithms`.",
     )
     return rivals
-
-
-def _standing(
-    design: Design, first: Survey, spread: Mapping[Variable, Alignment], tests: pd.DataFrame
-) -> dict[str, str]:
-    """An algorithm whose answers the model does not give is no rival: anything differs from it."""
-    beaten = set(tests.query("test == 'outputs' and outcome == 'ruled out'")["rival"])
-    found = {v for v, results in first.found.items() if any(map(is_found, results))}
-    found |= {v for v, result in spread.items() if is_found(result)}
-
-    def judge(name: str) -> str:
-        outcomes = set(tests.loc[tests["rival"] == name, "outcome"])
-        for outcome in ("ruled out", "behind"):
-            if outcome in outcomes:
-                return outcome
-        rivals = [other for other in design.algorithms if other not in {name, *beaten}]
-        own = own_variables(design, first, name, rivals)
-        return "supported" if found.intersection(own) else "no evidence"
-
-    return {name: judge(name) for name in design.algorithms}
-
-
-def _joint_swap(
-    design: Design, source: str, algorithm: str, best: Mapping[Variable, Alignment]
-) -> dict[str, Any]:
-    """Swap every variable that no other swapped one makes irrelevant, on prompts of another seed."""
-    graph, (task, model) = design.algorithms[algorithm], (design.run.task, design.run.model)
-    testable = [name for name in graph.order if Variable(algorithm, name) in best]
-    names = [name for name in testable if name in graph.ancestors(graph.answer, stop_at=testable)]
-    if len(names) < 2:
-        return {}
-    found, seed = [best[Variable(algorithm, name)] for name in names], design.recipe.seed
-    hold = task.sources[source]
-    swaps = causal.joint_swaps(
-        task, graph, names, design.pairs // 2, n=design.n, hold=hold, seed=seed + 1
-    )
-    swapper = Swapper(model, swaps, found, seed, held_out=True)
-    return {
-        "algorithm": algorithm,
-        "variables": ", ".join(names),
-        "source": source,
-        **dict(
-            zip(("score", "low", "high"), swapper.refitted(2 * design.recipe.steps), strict=True)
-        ),
-        "apart": swapper.as_fitted().value,
-        "random": swapper.at_random().value,
-    }
-
-
-def _row(variable: Variable, source: str, result: Alignment | None) -> dict[str, Any]:
-    figures = {"found": False} if result is None else result.row() | {"found": is_found(result)}
-    return figures | {"algorithm": variable.algorithm, "variable": variable.name, "source": source}
-
-
-def _table(rows: Sequence[dict[str, Any]], *first: str) -> pd.DataFrame:
-    table = pd.DataFrame(rows, columns=[*first, *_PLACES, *_SCORES])
-    return table.astype({"layer": "Int64", "rank": "Int64", "found": bool})
-
-
-def _alignment_table(surveys: Mapping[str, Survey]) -> pd.DataFrame:
-    trained, untrained = [], []
-    for source, each in surveys.items():
-        for variable, results in each.found.items():
-            for result in results:
-                trained.append(_row(variable, source, result) | {"model": "trained"})
-                if (score := result.controls.get("untrained")) is not None:
-                    control = replace(result, score=score, validation=math.nan, controls={})
-                    found = {"model": "untrained", "found": score.low > FOUND}
-                    untrained.append(_row(variable, source, control) | found)
-    return _table(trained + untrained, "model")
-
-
-def _probe_table(
-    design: Design, base: Batch, first: Survey, positions: Sequence[str]
-) -> pd.DataFrame:
-    """A linear probe for each variable's own value, at the sites where it was swapped."""
-    values = {name: graph.run(base.latents) for name, graph in design.algorithms.items()}
-    variables, labels = {str(v): v for v in first.same_as.values()}, {}
-    for key, variable in variables.items():
-        value = values[variable.algorithm][variable.name].reshape(len(base), -1)
-        if (value != value[:1]).any(0).all() and (value.is_floating_point() or value.shape[1] == 1):
-            labels[key] = value if value.is_floating_point() else value[:, 0]
-    rows = []
-    for position in positions if labels else ():
-        layers = [site.layer for site in stream_sites(design.run, base, [position])]
-        seen = hooks.collect(design.run.model, base, "resid_post", position, layers=layers)
-        for row in probes.fit(seen, labels, seed=design.recipe.seed).to_dict("records"):
-            variable, site = (
-                variables[row["target"]],
-                hooks.Site("resid_post", row["layer"], position),
-            )
-            swap = best_of([each for each in first.found[variable] if each.site == site])
-            names = {"algorithm": variable.algorithm, "variable": variable.name}
-            rows.append(row | names | {"position": position, "swap": swap.score.value})
-    columns = ["algorithm", "variable", "layer", "position", "metric", "score", "low", "high"]
-    return pd.DataFrame(rows, columns=[*columns, "control", "swap"])

@@ -6,6 +6,7 @@ The first half of the pairs chooses an account, and the second half gives every 
 import itertools
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from cfinterp.causal import Graph
-from cfinterp.experiments.equations.selection import Candidates, explained_share, fit
+from cfinterp.errors import require
+from cfinterp.experiments.equations.selection import Candidates, fit
 from cfinterp.experiments.equations.terms import MOST_FACTORS, Factor, Term, Terms, spelled
+from cfinterp.stats import ratio_interval
 from cfinterp.tasks import Batch, Task
 
 MOST_RIVALS, MOST_SETS = 3, 1000
@@ -33,10 +36,58 @@ class Finding(NamedTuple):
 
 
 class Account(NamedTuple):
-    """The terms, and the share of the swap's effect that they explain, with its interval."""
+    """The terms that account for a swap."""
 
     findings: list[Finding]
-    explained: tuple[float, float, float]
+    errors: Float[Tensor, " pair"]
+    """What is left unexplained of each scored pair."""
+    total: Float[Tensor, " pair"]
+
+    def explained(self, seed: int) -> tuple[float, float, float]:
+        """1 - Σ errors / Σ total, with its 95% interval."""
+        if not self.findings:
+            return 0.0, 0.0, 0.0
+        value, low, high = ratio_interval(self.errors, self.total, seed).tolist()
+        return 1 - value, 1 - high, min(1 - low, 1.0)
+
+    def __str__(self) -> str:
+        if all(math.isnan(each.coefficient) for each in self.findings):
+            return ", ".join(spelled(each.factors) for each in self.findings)
+        signed = (
+            f"{'-' if each.coefficient < 0 else '+'} {abs(each.coefficient):#.3g}"
+            + f" {spelled(each.factors)}" * bool(each.factors)
+            for each in self.findings
+        )
+        return " ".join(signed).removeprefix("+ ")
+
+
+class Part(NamedTuple):
+    """A part of the answer, such as one outcome or the heading of a pose."""
+
+    name: str | None
+    pick: Callable[[Tensor], Tensor]
+    account: Callable[[Tensor, Tensor], Account]
+    """Of a swap that takes this part from its first argument to its second."""
+
+
+def quantity_graphs(task: Task, quantities: Graph | None = None) -> dict[str, Graph]:
+    """The quantities under an empty name, or else the task's algorithms."""
+    given = task.quantities if quantities is None else quantities
+    require(
+        given is None or (isinstance(given, Graph) and not given.roots),
+        "`quantities` must be a causal.Graph of functions of `batch.latents`, with no "
+        "distribution, such as Graph(square=lambda x_cf: x_cf**2).",
+    )
+    return task.algorithms if given is None else {"": given}
+
+
+def real_parts(terms: Terms, channels: int, level: bool, seed: int) -> list[Part]:
+    """Outputs share one equation if a quantity has a value for each, and else have one apiece."""
+    account = Equations(terms, level, seed).account
+    if terms.columns.shape[1] == channels:
+        return [Part(None, lambda values: values, account)]
+    column = partial(torch.narrow, dim=1, length=1)
+    return [Part(f"output {i}", partial(column, start=i), account) for i in range(channels)]
 
 
 class Equations:
@@ -61,9 +112,9 @@ class Equations:
         def columns(terms: list[int]) -> Tensor:
             return torch.cat([self._scoring[..., terms], constant], 2)
 
-        chosen = self._candidates.select(choosing)
+        chosen, total = self._candidates.select(choosing), self._centred(scoring).square().sum(1)
         if not chosen:
-            return Account([], (0.0, 0.0, 0.0))
+            return Account([], total, total)
         best = fit(columns(chosen), scoring)
         stability = self._candidates.stability(choosing, chosen, self._seed)
         substitutes = self._candidates.substitutes(choosing, chosen, MOST_RIVALS)
@@ -81,8 +132,7 @@ class Equations:
         findings.sort(key=lambda each: (len(each.factors), -abs(each.coefficient)))
         if self._level:
             findings.insert(0, Finding((), float(best.coefficients[-1]), float(best.margins[-1])))
-        total = self._centred(scoring).square().sum(1)
-        return Account(findings, explained_share(best.errors, total, self._seed))
+        return Account(findings, best.errors, total)
 
     def _centred(self, values: Tensor) -> Tensor:
         return values - values.mean((0, 1)) if self._level else values
@@ -91,10 +141,8 @@ class Equations:
 class VariableSets:
     """Finds, for each site, the smallest set of variables whose swap gives the model's class."""
 
-    def __init__(
-        self, task: Task, graphs: Mapping[str, Graph], base: Batch, source: Batch, seed: int
-    ) -> None:
-        self._seed, self._sets, own, answers = seed, list[Term](), [], []
+    def __init__(self, task: Task, graphs: Mapping[str, Graph], base: Batch, source: Batch) -> None:
+        self._sets, own, answers = list[Term](), [], []
         self._ranks = list[tuple[int, int]]()
         for label, graph in graphs.items():
             theirs = dict(source.latents) | graph.run(source.latents)
@@ -122,7 +170,7 @@ class VariableSets:
         self,
         before: Int[Tensor, " pair"],
         after: Int[Tensor, " pair"],
-        part: Callable[[Tensor], Tensor],
+        part: Callable[[Tensor], Tensor] = lambda classes: classes,
     ) -> Account:
         """`explained` is 1 - (classes predicted wrongly) / (classes that the swap changes)."""
         answers, half = part(self._answers), len(before) // 2
@@ -130,7 +178,7 @@ class VariableSets:
         changed = (before != after).double()
         scores = 1 - wrong[:, :half].sum(1) / changed[:half].sum().clamp_min(1)
         if scores.max() <= CLOSE or not changed[half:].any():
-            return Account([], (0.0, 0.0, 0.0))
+            return Account([], changed[half:], changed[half:])
         close = (scores >= scores.max() - CLOSE).nonzero().flatten().tolist()
         close.sort(key=lambda each: (self._ranks[each], -float(scores[each])))
         best, *others = (
@@ -139,5 +187,6 @@ class VariableSets:
         rivals = tuple(", ".join(map(str, self._sets[each])) for each in others[:MOST_RIVALS])
         return Account(
             [Finding((factor,), rivals=rivals) for factor in self._sets[best]],
-            explained_share(wrong[best, half:], changed[half:], self._seed),
+            wrong[best, half:],
+            changed[half:],
         )

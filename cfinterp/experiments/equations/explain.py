@@ -1,9 +1,9 @@
 """What crosses each site, found by swapping the whole site and fitting the change in the output."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -14,7 +14,14 @@ from cfinterp.arguments import count
 from cfinterp.causal import Graph
 from cfinterp.devices import seeded
 from cfinterp.errors import require, require_choice
-from cfinterp.experiments.equations.accounts import Account, Equations, Finding, VariableSets
+from cfinterp.experiments.equations.accounts import (
+    Account,
+    Finding,
+    Part,
+    VariableSets,
+    quantity_graphs,
+    real_parts,
+)
 from cfinterp.experiments.equations.swaps import Asked, Reading, places, run_swaps
 from cfinterp.experiments.equations.terms import MOST_FACTORS, Term, candidate_terms, spelled
 from cfinterp.experiments.subject import model_and_task
@@ -29,6 +36,7 @@ ENOUGH = 0.8
 """Below this `explained`, the terms are no finding."""
 EXPLAINED, NOT_EXPLAINED, NOTHING_CROSSES = "explained", "not explained", "nothing crosses"
 
+_INPUTS = "A swap of a whole site cannot tell a variable from inputs that act only through it."
 _NAMES = ["source", "site", "layer", "position", "head", "part"]
 _SITES = [*_NAMES, "size", "explained", "low", "high", "status", "equation"]
 _TERMS = [*_NAMES, "term", "coefficient", "low", "high", "stability", "rivals", "trusted"]
@@ -113,7 +121,8 @@ def explain(
     require(kinds, f"`sources` is empty. Choose from {list(task.sources)}.")
     for kind in kinds:
         require_choice("source", kind, task.sources)
-    graphs, adapter = _graphs(task, quantities), Adapter(model)
+    graphs, adapter = quantity_graphs(task, quantities), Adapter(model)
+    require(graphs, "This task has no quantities. Pass `quantities`, a causal.Graph.")
     base = task.draw_base(pairs, seeded("base", seed, device=task.device), n)
     drawn = {
         kind: task.draw_source(
@@ -128,46 +137,39 @@ def explain(
     outputs = run_swaps(adapter, base, list(drawn.values()), where, read)
 
     site_rows, term_rows, factors = [], [], {}
-    notes = dict.fromkeys(run.caveats if isinstance(run, Run) else [])
-    for (kind, source), whole, swapped in zip(
-        drawn.items(), outputs.whole, outputs.swapped, strict=True
-    ):
-        for part, pick, account in _parts(
-            form, task, graphs, base, source, outputs.base, seed, notes
+    notes = list(run.caveats if isinstance(run, Run) else ())
+    for number, (kind, source) in enumerate(drawn.items()):
+        if form == "class":
+            parts = _class_parts(task, VariableSets(task, graphs, base, source), outputs.base)
+            notes.append(_INPUTS)
+        else:
+            channels, level = outputs.base.shape[1], form == "level"
+            terms = candidate_terms(graphs, base, source, channels, classes=level)
+            parts = real_parts(terms, channels, level, seed)
+            if terms.most_factors < MOST_FACTORS:
+                notes.append(f"With so many quantities, a term has at most {terms.most_factors}.")
+        for part, (place, swapped) in product(
+            parts, zip(where, outputs.swapped[number], strict=True)
         ):
-            before = pick(outputs.base)
-            for place, after in zip(where, map(pick, swapped), strict=True):
-                names = {"source": kind, **place.labels(), "part": part}
-                size = _size(before, after, pick(whole))
-                found = None
-                if size >= (NOTHING_OF_CLASSES if form == "class" else NOTHING):
-                    found = account(before, after)
-                site_rows.append(names | {"size": size} | _site_figures(found))
-                for each in found.findings if found else []:
-                    factors[spelled(each.factors)] = each.factors
-                    trusted = site_rows[-1]["status"] == EXPLAINED
-                    term_rows.append(names | _term_figures(each) | {"trusted": trusted})
+            before, after, whole = map(part.pick, (outputs.base, swapped, outputs.whole[number]))
+            names, size = (
+                {"source": kind, **place.labels(), "part": part.name},
+                _size(before, after, whole),
+            )
+            crosses = size >= (NOTHING_OF_CLASSES if form == "class" else NOTHING)
+            found = part.account(before, after) if crosses else None
+            site_rows.append(names | {"size": size} | _site_figures(found, seed))
+            for each in found.findings if found else []:
+                factors[spelled(each.factors)] = each.factors
+                trusted = site_rows[-1]["status"] == EXPLAINED
+                term_rows.append(names | _term_figures(each) | {"trusted": trusted})
     whole_numbers = {"layer": "Int64", "head": "Int64"}
     return Explanation(
         pd.DataFrame(site_rows, columns=_SITES).astype(whole_numbers),
         pd.DataFrame(term_rows, columns=_TERMS).astype(whole_numbers | {"trusted": "bool"}),
-        tuple(notes),
+        tuple(dict.fromkeys(notes)),
         factors,
     )
-
-
-def _graphs(task: Task, quantities: Graph | None) -> dict[str, Graph]:
-    """The quantities under an empty name, or else the task's algorithms."""
-    given = task.quantities if quantities is None else quantities
-    if given is None:
-        require(task.algorithms, "This task has no quantities. Pass `quantities`, a causal.Graph.")
-        return task.algorithms
-    require(
-        isinstance(given, Graph) and not given.roots,
-        "`quantities` must be a causal.Graph of functions of `batch.latents`, with no "
-        "distribution, such as Graph(x_cf2=lambda x_cf: x_cf**2).",
-    )
-    return {"": given}
 
 
 def _reading(adapter: Adapter, base: Batch, metric: Metric | None) -> tuple[str, Reading]:
@@ -201,40 +203,14 @@ def _reading(adapter: Adapter, base: Batch, metric: Metric | None) -> tuple[str,
     ).float()
 
 
-def _parts(
-    form: str,
-    task: Task,
-    graphs: Mapping[str, Graph],
-    base: Batch,
-    source: Batch,
-    outputs: Tensor,
-    seed: int,
-    notes: dict[str, None],
-) -> Iterator[tuple[str | None, Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Account]]]:
-    """Each part of the answer: its name, how to pick it, and how to account for a change in it."""
-    if form == "class":
-        notes[
-            "A swap of a whole site cannot tell a variable from inputs that act only through it."
-        ] = None
-        sets = VariableSets(task, graphs, base, source, seed)
-        for name in task.answer_parts(outputs) or [None]:
-            pick = partial(lambda key, c: c if key is None else task.answer_parts(c)[key], name)
-            yield name, pick, partial(sets.account, part=pick)
-        return
-    channels = outputs.shape[1]
-    terms = candidate_terms(graphs, base, source, channels, classes=form == "level")
-    if terms.most_factors < MOST_FACTORS:
-        notes[f"With this many quantities, a term has at most {terms.most_factors} of them."] = None
-    equations = Equations(terms, form == "level", seed)
-    if terms.columns.shape[1] == channels:
-        yield None, lambda values: values, equations.account
-        return
-    for channel in range(channels):
-        yield (
-            f"output {channel}",
-            partial(torch.narrow, dim=1, start=channel, length=1),
-            equations.account,
-        )
+def _class_parts(task: Task, sets: VariableSets, classes: Tensor) -> list[Part]:
+    def part(name: str) -> Part:
+        def pick(whole: Tensor) -> Tensor:
+            return task.answer_parts(whole)[name]
+
+        return Part(name, pick, partial(sets.account, part=pick))
+
+    return [*map(part, task.answer_parts(classes))] or [Part(None, lambda x: x, sets.account)]
 
 
 def _size(before: Tensor, after: Tensor, whole: Tensor) -> float:
@@ -245,25 +221,21 @@ def _size(before: Tensor, after: Tensor, whole: Tensor) -> float:
             return float((other.double() - before.double()).square().sum())
         return float((other != before).sum())
 
-    return distance(after) / distance(whole) if distance(whole) else math.nan
+    require(
+        distance(whole) or not distance(after),
+        "The model's output is the same for each base and its source, so a swap's effect has no "
+        "scale. Choose another kind of source.",
+    )
+    return distance(after) / (distance(whole) or 1.0)
 
 
-def _site_figures(found: Account | None) -> dict[str, Any]:
+def _site_figures(found: Account | None, seed: int) -> dict[str, Any]:
     if found is None:
         return {"status": NOTHING_CROSSES, "equation": NOTHING_CROSSES}
-    figures = dict(zip(("explained", "low", "high"), found.explained, strict=True))
+    figures = dict(zip(("explained", "low", "high"), found.explained(seed), strict=True))
     if not figures["explained"] >= ENOUGH:
         return figures | {"status": NOT_EXPLAINED, "equation": "not explained by these quantities"}
-    if math.isnan(found.findings[0].coefficient):
-        equation = ", ".join(spelled(each.factors) for each in found.findings)
-    else:
-        signed = (
-            f"{'-' if each.coefficient < 0 else '+'} {abs(each.coefficient):#.3g}"
-            + f" {spelled(each.factors)}" * bool(each.factors)
-            for each in found.findings
-        )
-        equation = " ".join(signed).removeprefix("+ ")
-    return figures | {"status": EXPLAINED, "equation": equation}
+    return figures | {"status": EXPLAINED, "equation": str(found)}
 
 
 def _term_figures(found: Finding) -> dict[str, Any]:

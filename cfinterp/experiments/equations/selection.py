@@ -14,7 +14,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from cfinterp.devices import seeded
-from cfinterp.stats import ratio_interval
 
 GAIN, KEEP = 0.01, 0.005
 """The share of the target's sum of squares that a term must add to enter, and to stay."""
@@ -156,12 +155,6 @@ class Fit(NamedTuple):
         """Whether the other's errors are larger, by more than chance and rounding allow."""
         worse = other.errors - self.errors
         return bool(worse.sum() > 2 * (worse - worse.mean()).norm() + 1e-3 * self.errors.sum())
-
-
-def explained_share(errors: Tensor, total: Tensor, seed: int) -> tuple[float, float, float]:
-    """1 - Σ errors / Σ total over the pairs, with its 95% interval."""
-    value, low, high = ratio_interval(errors.double(), total.double(), seed=seed)
-    return 1 - value, 1 - high, 1 - low
 
 
 def fit(columns: Float[Tensor, "pair channel term"], target: Float[Tensor, "pair channel"]) -> Fit:

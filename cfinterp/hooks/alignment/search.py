@@ -134,8 +134,12 @@ class Search:
         objectives = [self.objectives[each.variable] for each in found]
         ranks, controls = [each.rank for each in found], {}
         if refit:
-            wanted = [(each.variable, each.rank) for each in found]
-            controls["untrained"] = [a.score for a in self.untrained.align(sites, wanted, advance)]
+            blank = self.untrained
+            blank.prepare(site for site, _ in self._centres.values())
+            aims = [blank.objectives[each.variable] for each in found]
+            controls["untrained"] = blank._scores(
+                sites, blank._fit(sites, aims, ranks, advance), aims
+            )
             dealt = [self._dealt[each.variable] for each in found]
             controls["shuffled"] = self._scores(
                 sites, self._fit(sites, dealt, ranks, advance), dealt
@@ -156,6 +160,12 @@ class Search:
             replace(each, controls={name: scores[i] for name, scores in controls.items()})
             for i, each in enumerate(found)
         ]
+
+    def whole_site_validation(self, sites: Sites, variables: Sequence[str]) -> dict[str, float]:
+        """Each variable's score on the choosing pairs when the sites are swapped whole."""
+        objectives = [self.objectives[variable] for variable in variables]
+        terms = terms_of(self.choosing, sites, [None] * len(variables), objectives)
+        return dict(zip(variables, map(ratio, terms), strict=True))
 
     def following(self, recipe: Recipe) -> "Search":
         """The same search, on the same recorded passes, with other steps and learning rate."""

@@ -112,6 +112,11 @@ class GraphTask(GraphWorlds):
         rival = self._derived["ignores_graph"]
         return quantities(self.declared, self._linear, rival, self._prompts.indexed)
 
+    @property
+    def visible_latents(self) -> set[str]:
+        shown = {"examples", "n", "index", "value", *{"z"} - set(self.graph.nodes)}
+        return shown | {name + ending for name in self.observed for ending in ("", "_z")}
+
     def references(self, batch: Batch) -> dict[str, Tensor]:
         """`bayes` for a linear Gaussian graph, `interventional`, `ignores_graph` and `factual`.
 

@@ -211,6 +211,10 @@ class Regression(Task):
         )
 
     @property
+    def visible_latents(self) -> set[str]:
+        return {"x", "y", "n", "z", "x_z", "y_z", "x_cf"}
+
+    @property
     def sources(self) -> dict[str, tuple[str, ...]]:
         return {"same_theta": ("theta",), "independent": ()}
 
