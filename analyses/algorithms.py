@@ -1,4 +1,4 @@
-"""Find which of a task's rival algorithms a model runs, and where it computes each variable."""
+"""Read a model's algorithm off its swaps, and judge between the task's rival algorithms."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +9,14 @@ import plotly.graph_objects as go
 
 import cfinterp
 from analyses._reports import algorithm_words as words
+from analyses._reports import equations
 from analyses._reports.study import NameOrModel, launch, run_study
 from analyses._reports.subject import ModelOptions, open_run, run_report
 from cfinterp import experiments, plots
 from cfinterp.commands import announce
+from cfinterp.devices import seeded
 from cfinterp.errors import require_choice
+from cfinterp.hooks import Site
 
 CONTROLS = ["untrained", "shuffled", "random", "whole_site"]
 FIGURES = ["score", "low", "high"]
@@ -28,27 +31,28 @@ class Options(ModelOptions):
     sources: tuple[str, ...] | None = None
     """The kinds of source prompt; by default all that the task lists."""
     positions: tuple[str, ...] | None = None
-    """The named tokens to search. By default all, and the last two most thoroughly."""
+    """The named tokens to search. By default all."""
     ranks: tuple[int, ...] | None = None
     """The subspaces' ranks. By default 1 and 4 an output channel, or 4 and half the width for classes."""
     prompts: int | None = None
     """The pairs of prompts for each kind of source; by default 3072."""
     steps: int | None = None
-    """The steps of each fit; by default 45, or 90 for classes."""
+    """The steps of each fit that is trained through the model; by default 30, or 60 for classes."""
     quick: bool = False
     """Take seconds: the last two tokens, one rank, one source, and no control that needs a fit."""
 
 
 def analyse(model: NameOrModel = "regression", **options: Any) -> plots.Report:
-    """Find which of a task's rival algorithms a model runs, and where it computes each variable.
+    """Read a model's algorithm off its swaps, and judge between the task's rival algorithms.
 
     Args:
         model: A `Run`, or the name of a bundled run or a run folder.
         **options: Any field of `Options`, such as `n`, `ranks` or `quick`.
 
     Returns:
-        The report, with the tables `alignments`, `variables`, `comparisons`, `spread`, `joint` and
-        `probes`, which `experiments.Verdict` describes.
+        The report, with the tables `alignments`, `variables`, `comparisons`, `spread`, `joint`,
+        `probes`, `outputs` and `checks`, which `experiments.Verdict` describes, and `equations`
+        and `terms`, from `experiments.explain`.
     """
     return run_study(Options, study, model=model, **options)
 
@@ -76,18 +80,55 @@ def study(options: Options) -> plots.Report:
     report = run_report("Which algorithm does the model run?", run, f"prompts of size {n}")
     report.introduce(words.METHOD)
     report.define(words.terms(task, verdict), columns=words.COLUMNS)
+    found = _explain(options, run, n, verdict)
+    if found is not None:
+        report.findings += equations.story(found)
+        report.tables |= {"equations": found.sites, "terms": found.terms}
+        equations.show(report, found)
     report.findings += words.findings(verdict)
-    for warning in words.warnings(verdict, run, options.quick):
+    for warning in words.warnings(verdict, run.config.model.n_layers, options.quick):
         report.warn(warning)
-    names = ("alignments", "variables", "comparisons", "spread", "joint", "probes")
+    names = (
+        "alignments",
+        "variables",
+        "comparisons",
+        "spread",
+        "joint",
+        "probes",
+        "outputs",
+        "checks",
+    )
     report.tables |= {name: getattr(verdict, name) for name in names}
     report.results |= {"n": n, "winners": verdict.winners, "standing": verdict.standing}
+    report.results |= {"reasons": verdict.reasons, "does_task": verdict.does_task}
     report.results |= {name: _records(report.tables[name]) for name in ("spread", "joint")}
 
     _show_verdict(report, verdict, run, rivals)
     _show_scores(report, verdict)
     _show_details(report, verdict)
+    if found is not None:
+        equations.show_tables(report, found)
     return report
+
+
+def _explain(
+    options: Options, run: cfinterp.Run, n: int, verdict: experiments.Verdict
+) -> experiments.Explanation | None:
+    """The equations at the tokens that were searched, if the model does the task."""
+    if (
+        not verdict.does_task
+        or run.task.draw_base(2, seeded("shape", device=run.task.device), n).read_at.ndim > 1
+    ):
+        return None
+    layers = range(run.config.model.n_layers)
+    return experiments.explain(
+        run,
+        n=n,
+        sites=[Site("resid_post", layer, name) for name in verdict.positions for layer in layers],
+        sources=options.sources or list(run.task.sources)[: 1 if options.quick else None],
+        pairs=min(options.prompts or 2048, 768 if options.quick else 2048),
+        seed=options.seed,
+    )
 
 
 def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
@@ -108,6 +149,7 @@ def _show_verdict(
     )
     standing = [
         {"algorithm": name, "steps": words.steps_of(graph), "standing": verdict.standing[name]}
+        | {"reason": verdict.reasons[name]}
         for name, graph in rivals.items()
     ]
     report.section("The rivals", "An arrow leads from the inputs of each step to its result.")
@@ -163,6 +205,15 @@ def _show_scores(report: plots.Report, verdict: experiments.Verdict) -> None:
 
 
 def _show_details(report: plots.Report, verdict: experiments.Verdict) -> None:
+    report.section(
+        "Does the model give these answers?",
+        f"Its skill is {verdict.skill:z.2f}, where 1 is perfect and 0 is that of the best constant answer.",
+    )
+    columns = ["algorithm", "agreement", "low", "high", "error", "model_error", "oracle"]
+    report.show(verdict.outputs[columns].round(4), columns=words.OUTPUT_COLUMNS)
+    if len(verdict.checks):
+        report.section("Does something else fit better?", words.CHECKING)
+        report.show(verdict.checks.round(2), columns=words.CHECK_COLUMNS)
     if len(verdict.comparisons):
         report.section("Telling the rivals apart", words.COMPARING)
         report.show(verdict.comparisons.round(2))

@@ -6,28 +6,43 @@ from typing import Any
 
 import pandas as pd
 
-import cfinterp
 from analyses._reports.words import figure_of, listed
 from cfinterp import causal, tasks
 from cfinterp.experiments import Verdict
 
 METHOD = (
-    "Several algorithms can give the same answers, so this report tests their intermediate "
-    "variables by swaps. For each variable and site it learns a subspace whose swap should change "
-    "the model's output just as swapping the variable changes the algorithm's answer. This is "
-    "called distributed alignment search. A variable is found where the interval of its score lies "
-    "above 0.5, and 0.25 above the untrained, shuffled and random controls."
+    "This report swaps parts of the model between two prompts, in two ways. First it swaps whole "
+    "sites, and fits a short equation to the change in the output, which needs no guess about the "
+    "algorithm. Then it tests named algorithms with three questions. Does the model do the task, "
+    "and give the algorithm's answers? Is one of the algorithm's variables there, in a subspace "
+    "that is learned by distributed alignment search? Does something else fit clearly better? A "
+    "variable is found where the interval of its score lies above 0.5, and 0.25 above the "
+    "untrained, shuffled and random controls."
 )
 COMPARING = (
-    "Two algorithms that give different answers are first tested by which of them the model gives. "
-    "There a score of 1 is a perfect match, and 0 is as far from the answer as the rival's answer "
-    "is. Those that remain are tested by swaps at the last sites where a variable of just one of "
-    "them is found, because an earlier variable may be only an input of its rival. A site does not "
-    "count against a variable that is found elsewhere, unless it can be such an input. Both tests use "
-    "only the prompts on which the two disagree. The rival is behind if the interval of the lead "
-    "lies above 0.05, and ruled out if it lies above 0.2 and its own variable is not found there "
-    "under any kind of source. If two kinds or two sites favour different algorithms, no test counts."
+    "Two algorithms that give different answers are tested by which of them the model gives. There "
+    "a score of 1 is a perfect match, and 0 is as far from the answer as the rival's answer is. "
+    "Those that remain are tested at the deepest site that holds a variable of just one of them. "
+    "Both tests use only the prompts on which the two disagree. The rival is behind if the interval "
+    "of the lead lies above 0.05, and ruled out if it lies above 0.2 and its own variable is not "
+    "found there."
 )
+CHECKING = (
+    "For each variable that is found, an equation is fitted to the swaps of its subspace. The "
+    "variable is a near miss if the interval of the equation's lead lies above 0.05."
+)
+CHECK_COLUMNS = {
+    "isolation": "How the subspace's score compares with that of swapping its whole site.",
+    "hypothesis": "The share of the subspace's effect that the variable predicts.",
+    "explained": "The share that the equation predicts.",
+    "lead": "The second share minus the first.",
+}
+OUTPUT_COLUMNS = {
+    "agreement": "How closely the model gives the algorithm's answers: 1 is exactly, and 0 is no "
+    "closer than a constant.",
+    "error": "The algorithm's own error against the true answers, beside the model's.",
+    "oracle": "Whether the algorithm needs values that the prompt does not determine.",
+}
 SPREADING = (
     "Each of these scored under 0.8 at every single site. It was then given a subspace in the "
     "output of every attention layer and MLP at the tokens that were searched most thoroughly, all "
@@ -40,13 +55,14 @@ JOINING = (
     "random subspaces are not trained."
 )
 COLUMNS = {
-    "standing": "Supported: a variable that sets the algorithm apart is found, and no rival leads "
-    "it. Behind and ruled out: a rival leads it. No evidence: none of these.",
+    "standing": "Supported: the model gives the algorithm's answers, a variable that sets it apart "
+    "is found, and nothing fits clearly better. Behind: a rival or an equation fits better. Ruled "
+    "out: the model does not give its answers, or a rival leads by far. No evidence: none of these.",
     "position": "The token whose activations are swapped.",
     "layer": "The layer after which they are swapped. Layers are counted from 0.",
     "shuffled": "The score of the same search for answers that were dealt to other pairs.",
     "untrained": "The score of the same search in the model before it was trained. This control "
-    "and the shuffled one are left out where the score itself is under 0.15, or under 0.5 at an early token.",
+    "and the shuffled one are left out where the score itself is too low to be found.",
     "random": "The score of a random subspace of the same rank.",
     "whole_site": "The score when everything at the site is swapped. If it is far lower, the site "
     "holds other things too.",
@@ -72,7 +88,10 @@ _REGRESSION = {
 }
 _GRID_WORLD = {
     "simulate": "The algorithm that finds the pose after one action, at the token called step, and "
-    "runs the rest of the program from there."
+    "runs the rest of the program from there.",
+    "parallel": "The algorithm in which each action's token works out its own heading from the "
+    "turns, and the moves are combined at the end. step_move is whether the action at the token "
+    "called step is a move, and which way.",
 }
 _REPEAT = {
     "pointer": "The algorithm that keeps the place to copy from, whatever token is there. Its rival, "
@@ -172,12 +191,17 @@ def best_probes(verdict: Verdict) -> pd.DataFrame:
 
 
 def findings(verdict: Verdict) -> list[str]:
-    """The verdict, then what is where, then the evidence against each rival."""
+    """The verdict, the reason for each standing, and then what is where."""
     return [
         _headline(verdict),
+        *(
+            f"{name} {'has' if own == 'no evidence' else 'is'} {own}. {verdict.reasons[name]}"
+            for name, own in verdict.standing.items()
+            if verdict.does_task
+        ),
+        *_ties(verdict),
         *_places(verdict),
         *_spread(verdict),
-        *_rivals(verdict),
         *(
             f"With {row['algorithm']}'s variables {listed(row['variables'].split(', '))} "
             f"swapped at once, each from its own source, the score is {figure_of(row, 'score'):z.2f}."
@@ -187,7 +211,7 @@ def findings(verdict: Verdict) -> list[str]:
     ]
 
 
-def warnings(verdict: Verdict, run: cfinterp.Run, quick: bool) -> Iterator[str]:
+def warnings(verdict: Verdict, n_layers: int, quick: bool) -> Iterator[str]:
     """Reasons to doubt the verdict."""
     if quick:
         yield "A quick search has no untrained or shuffled control. Leave out --quick to add them."
@@ -197,7 +221,7 @@ def warnings(verdict: Verdict, run: cfinterp.Run, quick: bool) -> Iterator[str]:
             f"A few pairs dominate the best score of {listed(fragile)}, so its interval may be too "
             "narrow. Raise --prompts."
         )
-    if run.config.model.n_layers == 1:
+    if n_layers == 1:
         yield (
             "This model has one layer, so only the read-out follows the sites. A swap there can "
             "score high by reading a variable that the model does not use."
@@ -209,6 +233,8 @@ def _headline(verdict: Verdict) -> str:
         return [name for name, own in verdict.standing.items() if own == standing]
 
     winners = verdict.winners
+    if not verdict.does_task:
+        return f"{next(iter(verdict.reasons.values()))} So there is no evidence on any algorithm."
     if len(winners) > 1:
         text = f"The swaps support {listed(winners)}, and cannot separate them."
     elif winners:
@@ -217,7 +243,7 @@ def _headline(verdict: Verdict) -> str:
         text = "The swaps support no algorithm at the sites searched."
     for standing, sentence in (
         ("ruled out", "The data rule out {}."),
-        ("behind", "A rival fits better than {}, but the lead is not decisive."),
+        ("behind", "Something else fits better than {}."),
         ("no evidence", "There is no evidence for or against {}." if winners else ""),
     ):
         if having(standing) and sentence:
@@ -284,38 +310,18 @@ def _short_of(row: pd.Series) -> str:
     return "which is too low to count as found"
 
 
-def _rivals(verdict: Verdict) -> Iterator[str]:
-    tests = verdict.comparisons
-    for name, standing in verdict.standing.items():
-        lost = tests[(tests["rival"] == name) & (tests["outcome"] == standing)]
-        if len(lost):
-            row = lost.iloc[0]
-            text = f"{name} is {standing}{' by' * (standing != 'behind')} {row['algorithm']}: {_test(row)}."
-            found = verdict.alignments.query("found and model == 'trained' and algorithm == @name")
-            first = found["source"] == verdict.variables["source"].iloc[0]
-            held = (found.loc[first, "variable"] == row["rival_variable"]).any()
-            if standing == "ruled out" and held:
-                text += (
-                    f" The model does hold {row['rival_variable']} earlier, so that is a step on the "
-                    "way and not the form in which it reaches the answer."
-                )
-            yield text
+def _ties(verdict: Verdict) -> Iterator[str]:
+    tests = verdict.comparisons[verdict.comparisons["test"] == "swaps"]
     for pair in itertools.combinations(verdict.winners, 2):
         tied = tests[tests["algorithm"].isin(pair) & tests["rival"].isin(pair)]
-        if len(tied):
-            evidence = "; ".join(_test(row) for _, row in tied.iterrows())
+        evidence = "; ".join(
+            f"with {row['source']} sources, after layer {row['layer']} at the {row['position']} "
+            f"token, {row['variable']} scores {row['score']:z.2f} and {row['rival_variable']} "
+            f"{row['rival_score']:z.2f}, a lead of {figure_of(row, 'lead'):z.2f}"
+            for _, row in tied.iterrows()
+        )
+        if evidence:
             yield f"{listed(pair)} are not separated: {evidence}."
-
-
-def _test(row: pd.Series) -> str:
-    lead = f"{figure_of(row, 'lead'):z.2f}"
-    if row["test"] == "outputs":
-        return f"where their answers differ, {row['algorithm']}'s leads by {lead} in the model's outputs"
-    return (
-        f"with {row['source']} sources, after layer {row['layer']} at the {row['position']} token, "
-        f"{row['variable']} scores {row['score']:z.2f} and {row['rival_variable']} "
-        f"{row['rival_score']:z.2f}, a lead of {lead}"
-    )
 
 
 def _readable(verdict: Verdict) -> Iterator[str]:

@@ -245,6 +245,11 @@ class Task(ABC):
         """
         return None
 
+    @property
+    def shown_latents(self) -> set[str] | None:
+        """Those of `visible_latents` that stand in the prompt as they are, with nothing to work out."""
+        return self.visible_latents
+
     def answer_parts(self, answers: Int[Tensor, "..."]) -> dict[str, Tensor]:
         """Split composite classes, such as a cell with a heading, into parts to be scored apart.
 

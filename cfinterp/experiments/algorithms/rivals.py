@@ -28,7 +28,7 @@ class _Result(NamedTuple):
 
 
 def renamed_inputs(design: Design, base: Batch) -> set[Variable]:
-    """The variables that keep all that is in their inputs, so that no swap can tell them apart."""
+    """The variables that only rename what the prompt shows, so that finding them says nothing."""
 
     def distinct(values: Sequence[Tensor]) -> int:
         return len(
@@ -36,11 +36,12 @@ def renamed_inputs(design: Design, base: Batch) -> set[Variable]:
         )
 
     values = {name: graph.run(base.latents) for name, graph in design.algorithms.items()}
-    renamed = set()
+    renamed, shown = set(), design.task.shown_latents
     for variable in design.variables:
         own = values[variable.algorithm][variable.name]
         inputs = [base.latents[name] for name in design.inputs(variable)]
-        if inputs and distinct([own]) == (count := distinct(inputs)):
+        given = shown is None or design.inputs(variable) <= shown
+        if inputs and given and distinct([own]) == (count := distinct(inputs)):
             # Real values are all distinct whatever is computed, so they must also be as many.
             few = count < len(base) / 4
             if few or own.numel() >= sum(each.numel() for each in inputs):

@@ -22,8 +22,6 @@ from cfinterp.models import Adapter
 from cfinterp.tasks import Batch, Task
 
 FOUND, ABOVE_CONTROLS = 0.5, 0.25
-WORTH_CONTROLS = 0.15
-"""Below this validation score, the two controls that take a fit each are left out."""
 PROMISING, SETTLED, SETTLED_CLASSES = 0.35, 0.65, 0.95
 """A linear fit is trained further if it, or the whole site, scores above the first of these, while
 its variable's best is below the second. The first-order model is poorer for classes."""
@@ -123,7 +121,7 @@ def survey(design: Design, search: Search, ranks: Sequence[int], sites: Sequence
     same_as = _equivalents(search, design.variables)
     wanted = [(str(v), rank) for v in dict.fromkeys(same_as.values()) for rank in ranks]
     results: list[Alignment] = []
-    least = WORTH_CONTROLS if design.fit_controls else math.inf
+    least = FOUND if design.fit_controls else math.inf
     refining = search.following(search.recipe._replace(method="refined"))
     if wanted:
         with progress("Aligning at single sites", 2 * len(sites)) as advance:
@@ -163,7 +161,7 @@ def survey_spread(
     results: list[Alignment] = []
     with progress("Aligning across sites", 3 * len(wanted)) as advance:
         for found in search.align(sites, wanted, advance):
-            results += _with_controls(search, [search.pruned(found, PRUNING)], WORTH_CONTROLS)
+            results += _with_controls(search, [search.pruned(found, PRUNING)], FOUND)
             advance(2)
     return {variable: each[0] for variable, each in _shared_out(results, same_as).items()}
 

@@ -25,12 +25,18 @@ CLOSE = 0.02
 """A smaller set of variables is preferred if it explains at most this much less."""
 
 
+def rounded(coefficient: float) -> str:
+    """A coefficient as equations give it."""
+    return f"{coefficient:.2f}" if 0.1 <= abs(coefficient) < 1000 else f"{coefficient:.2g}"
+
+
 class Finding(NamedTuple):
     """One term of an account."""
 
     factors: Term
     coefficient: float = math.nan
     margin: float = math.nan
+    share: float = math.nan
     stability: float = math.nan
     rivals: tuple[str, ...] = ()
 
@@ -54,7 +60,7 @@ class Account(NamedTuple):
         if all(math.isnan(each.coefficient) for each in self.findings):
             return ", ".join(spelled(each.factors) for each in self.findings)
         signed = (
-            f"{'-' if each.coefficient < 0 else '+'} {abs(each.coefficient):#.3g}"
+            f"{'-' if each.coefficient < 0 else '+'} {rounded(abs(each.coefficient))}"
             + f" {spelled(each.factors)}" * bool(each.factors)
             for each in self.findings
         )
@@ -128,7 +134,9 @@ class Equations:
                 )
             )
             figures = float(best.coefficients[place]), float(best.margins[place])
-            findings.append(Finding(self._terms[term], *figures, stability[place], rivals))
+            without = fit(columns([other for other in chosen if other != term]), scoring)
+            share = float((without.errors - best.errors).sum() / total.sum())
+            findings.append(Finding(self._terms[term], *figures, share, stability[place], rivals))
         findings.sort(key=lambda each: (len(each.factors), -abs(each.coefficient)))
         if self._level:
             findings.insert(0, Finding((), float(best.coefficients[-1]), float(best.margins[-1])))

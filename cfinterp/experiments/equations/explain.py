@@ -32,14 +32,14 @@ from cfinterp.training import Run
 
 NOTHING, NOTHING_OF_CLASSES = 1e-3, 1e-2
 """Below this `size`, nothing is said to cross a site."""
-ENOUGH = 0.8
-"""Below this `explained`, the terms are no finding."""
+ENOUGH, ENOUGH_OF_CLASSES = 0.8, 2 / 3
+"""Below this `explained`, the terms are no finding. Classes predict logits less closely."""
 EXPLAINED, NOT_EXPLAINED, NOTHING_CROSSES = "explained", "not explained", "nothing crosses"
 
 _INPUTS = "A swap of a whole site cannot tell a variable from inputs that act only through it."
 _NAMES = ["source", "site", "layer", "position", "head", "part"]
 _SITES = [*_NAMES, "size", "explained", "low", "high", "status", "equation"]
-_TERMS = [*_NAMES, "term", "coefficient", "low", "high", "stability", "rivals", "trusted"]
+_TERMS = [*_NAMES, "term", "coefficient", "low", "high", "share", "stability", "rivals", "trusted"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,6 +56,7 @@ class Explanation:
     terms: pd.DataFrame
     """A row for each term of each equation, with its `coefficient` and 95% interval.
 
+    `share` is what `explained` would lose without the term.
     `stability` is the share of resamples that choose the term again. `rivals` lists terms that fit
     no worse in its place. `trusted` says whether the site's equation explains enough to be read.
     """
@@ -137,6 +138,7 @@ def explain(
     outputs = run_swaps(adapter, base, list(drawn.values()), where, read)
 
     site_rows, term_rows, factors = [], [], {}
+    enough = ENOUGH if form == "change" else ENOUGH_OF_CLASSES
     notes = list(run.caveats if isinstance(run, Run) else ())
     for number, (kind, source) in enumerate(drawn.items()):
         if form == "class":
@@ -158,7 +160,7 @@ def explain(
             )
             crosses = size >= (NOTHING_OF_CLASSES if form == "class" else NOTHING)
             found = part.account(before, after) if crosses else None
-            site_rows.append(names | {"size": size} | _site_figures(found, seed))
+            site_rows.append(names | {"size": size} | _site_figures(found, enough, seed))
             for each in found.findings if found else []:
                 factors[spelled(each.factors)] = each.factors
                 trusted = site_rows[-1]["status"] == EXPLAINED
@@ -229,11 +231,11 @@ def _size(before: Tensor, after: Tensor, whole: Tensor) -> float:
     return distance(after) / (distance(whole) or 1.0)
 
 
-def _site_figures(found: Account | None, seed: int) -> dict[str, Any]:
+def _site_figures(found: Account | None, enough: float, seed: int) -> dict[str, Any]:
     if found is None:
         return {"status": NOTHING_CROSSES, "equation": NOTHING_CROSSES}
     figures = dict(zip(("explained", "low", "high"), found.explained(seed), strict=True))
-    if not figures["explained"] >= ENOUGH:
+    if not figures["explained"] >= enough:
         return figures | {"status": NOT_EXPLAINED, "equation": "not explained by these quantities"}
     return figures | {"status": EXPLAINED, "equation": str(found)}
 
@@ -244,6 +246,7 @@ def _term_figures(found: Finding) -> dict[str, Any]:
         "coefficient": found.coefficient,
         "low": found.coefficient - found.margin,
         "high": found.coefficient + found.margin,
+        "share": found.share,
         "stability": found.stability,
         "rivals": "; ".join(found.rivals),
     }
