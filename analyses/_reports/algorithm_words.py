@@ -80,6 +80,8 @@ _SOURCES = {
     "shuffled_span": "Source prompts with the base's tokens in another order.",
 }
 _REGRESSION = {
+    "b": "The best estimate of the slope β from the prompt's examples.",
+    "y_mean": "The mean of y over the prompt's examples, as x_mean is of x.",
     "shift": "The algorithm that fetches the example (x_z, y_z) and answers y_z + b (x_cf − x_z), "
     "where the slope b is the best estimate of β.",
     "abduct": "The algorithm that computes the noise y_z − b x_z and answers b x_cf + noise.",
@@ -146,7 +148,13 @@ def _graph(task: tasks.GraphTask) -> dict[str, str]:
         "ignores_graph": f"The algorithm whose naive_slope comes from regressing {y} on {x} alone, "
         "with no regard for the other variables.",
     }
-    return {name: text for name, text in rivals.items() if name not in task.own_algorithms}
+    slopes = {
+        name: "The best estimate of the slope on the arrow from {} to {}.".format(*edge)
+        for edge in task.graph.edges
+        if (name := "b_{}_{}".format(*edge)) in task.quantities.nodes
+    }
+    slopes["b_naive"] = f"The slope of {y} on {x} alone."
+    return slopes | {a: text for a, text in rivals.items() if a not in task.own_algorithms}
 
 
 def steps_of(graph: causal.Graph) -> str:

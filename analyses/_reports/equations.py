@@ -16,9 +16,8 @@ from cfinterp.experiments.equations.terms import Factor, Term
 from cfinterp.plots.algorithms import equation_grid
 from cfinterp.plots.style import plain
 
-CLOSE, WORTH_SAYING, LINE = 0.9, 0.015, 30
-"""The `explained` that a source needs to be shown first, the `share` that a term needs to be put
-into words, and the characters in a line of the picture."""
+CLOSE, LINE = 0.9, 30
+"""The `explained` that a source needs to be shown first, and the characters in a line of the picture."""
 
 PICTURE = (
     "Each box gives the change in the model's output when the residual stream at that token, after "
@@ -63,9 +62,8 @@ def story(found: Explanation) -> list[str]:
     if terms.empty:
         return ["No equation in the task's quantities explains what crosses any site."]
     terms = terms.assign(factors=[found.factors[term] for term in terms["term"]])
-    large = terms[~(terms["share"] < WORTH_SAYING)]
     order = found.sites["position"].unique()
-    tokens = [(p, large[large["position"] == p]) for p in order if (large["position"] == p).any()]
+    tokens = [(p, terms[terms["position"] == p]) for p in order if (terms["position"] == p).any()]
     carried = " ".join(_carried(position, rows) for position, rows in tokens)
     products = [text for position, rows in tokens for text in _products(position, rows)]
     formed = ["The model multiplies " + "; ".join(products) + "."] * bool(products)
@@ -134,18 +132,21 @@ def _carried(position: str, terms: pd.DataFrame) -> str:
 
 def _crossing(terms: pd.DataFrame) -> str:
     """The sum that is already computed, and then what will only be used later."""
-    done, waiting = [], dict[str, None]()
+    done, waiting = dict[frozenset[str], tuple[bool, int, str]](), dict[str, frozenset[str]]()
     for row in terms.sort_values("share", ascending=False).itertuples():
-        factors = row.factors
-        crossing = [f.pointer or f.quantity for f in factors if f.origin != "base"]
-        if not math.isnan(row.coefficient) and factors and _is_done(factors):
-            done.append((row.coefficient < 0, len(factors), "·".join(crossing)))
+        names = frozenset(factor.quantity for factor in row.factors)
+        crossing = [f.pointer or f.quantity for f in row.factors if f.origin != "base"]
+        if not math.isnan(row.coefficient) and crossing and _is_done(row.factors):
+            done[names] = row.coefficient < 0, len(crossing), "·".join(crossing)
         elif crossing:
-            waiting |= dict.fromkeys(
-                crossing if factors[0].origin == "same" else ["·".join(crossing)]
-            )
-    total = " ".join(f"{'−' if minus else '+'} {name}" for minus, _, name in sorted(done))
-    return listed([total.removeprefix("+ ")] * bool(done) + list(waiting))
+            waiting[
+                "×".join(crossing) if row.factors[0].origin == "same" else "·".join(crossing)
+            ] = names
+    said = list(done.values())[: 3 if len(done) <= 3 else 2]
+    total = " ".join(f"{'−' if minus else '+'} {name}" for minus, _, name in sorted(said))
+    total = total.removeprefix("+ ") + " with further terms" * (len(said) < len(done))
+    total += " (partly formed)" * any(names in done for names in waiting.values())
+    return listed([total] * bool(done) + [name for name, own in waiting.items() if own not in done])
 
 
 def _is_done(factors: Term) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from cfinterp import causal
 from cfinterp.arguments import count
+from cfinterp.devices import seeded
 from cfinterp.errors import require, require_choice
 from cfinterp.experiments.algorithms import tables
 from cfinterp.experiments.algorithms.near_misses import check_subspaces
@@ -151,8 +152,13 @@ def compare_algorithms(
     for kind in kinds:
         require_choice("source", kind, task.sources)
     pairs = count("pairs", (768 if quick else 3072) if pairs is None else pairs, FEWEST, MOST)
-    n, graph = task.typical_n if n is None else n, next(iter(rivals.values()))
-    base = causal.swaps(task, graph, graph.answer, pairs, n=n, seed=seed).base
+    n = task.typical_n if n is None else n
+    task.check_request(pairs, n)
+    base = task.draw_base(pairs, seeded("base", seed, device=task.device), n)
+    base = base.replace(encoding=task.spec.encoding)
+    if base.targets is None:  # the first algorithm then says what is right
+        base = base.replace(targets=task.answer_of(next(iter(rivals.values())), base))
+    assert base.targets is not None
     real = base.targets.is_floating_point()
     channels, half = adapter.d_output, max(1, min(adapter.d_model // 2, 64))
     usual = [min(rank, half) for rank in ((channels, 4 * channels) if real else (4, half))]

@@ -125,6 +125,7 @@ def explain(
     graphs, adapter = quantity_graphs(task, quantities), Adapter(model)
     require(graphs, "This task has no quantities. Pass `quantities`, a causal.Graph.")
     base = task.draw_base(pairs, seeded("base", seed, device=task.device), n)
+    base = base.replace(encoding=task.spec.encoding)
     drawn = {
         kind: task.draw_source(
             base, seeded("source", seed, 0, device=task.device), n, task.sources[kind]
