@@ -12,6 +12,9 @@ from cfinterp.tasks.repeat import Repeat, RepeatedTokens
 from cfinterp.tasks.sde import LotkaVolterra, register_drift
 from cfinterp.tasks.sentences import indirect_objects
 from cfinterp.tasks.spec import Spec
+from cfinterp.tasks.templates import built_in  # noqa: F401
+from cfinterp.tasks.templates.causalgym import read_templates
+from cfinterp.tasks.templates.declare import from_template
 
 __all__ = [
     "Batch",
@@ -29,9 +32,11 @@ __all__ = [
     "Spec",
     "Task",
     "from_graph",
+    "from_template",
     "indirect_objects",
     "load_plugin",
     "make",
+    "read_templates",
     "register",
     "register_drift",
     "register_mechanism",

@@ -165,14 +165,14 @@ class Declaration:
     def survey(self) -> Values:
         """A sample that is the same on every machine and version of PyTorch."""
         roots = self.graph.roots.items()
-        return self.run({name: _fixed(root, name, root.shared) for name, root in roots})
+        return self.run({name: fixed_draws(root, name, root.shared) for name, root in roots})
 
     @cached_property
     def intervened(self) -> Values:
         """The survey's counterfactual, with one new value for each prompt."""
         if self.values is None:
             return self.run(self.survey, self.survey[self.intervene][:, :1].roll(1, 0))
-        return self.run(self.survey, _fixed(self.values, "value", shared=True))
+        return self.run(self.survey, fixed_draws(self.values, "value", shared=True))
 
     @cached_property
     def units(self) -> dict[str, tuple[float, float]]:
@@ -208,7 +208,9 @@ class Declaration:
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def _fixed(distribution: Distribution, name: str, shared: bool) -> Float[Tensor, "prompt example"]:
+def fixed_draws(
+    distribution: Distribution, name: str, shared: bool
+) -> Float[Tensor, "prompt example"]:
     """Draws from PCG64's raw stream, which NumPy promises never to change."""
     bits = np.random.PCG64(zlib.crc32(name.encode())).random_raw(SURVEY)
     levels = torch.from_numpy(((bits >> np.uint64(12)) + 0.5) / 2**52)

@@ -10,9 +10,12 @@ from typing import Any
 from cfinterp.causal import Distribution, Graph
 from cfinterp.errors import require, require_choice
 from cfinterp.options import field_names
+from cfinterp.tasks.base import Task
 from cfinterp.tasks.graphs.declaration import Declaration
 from cfinterp.tasks.graphs.task import GraphTask
 from cfinterp.tasks.registry import register
+
+T = typing.TypeVar("T", bound=Task)
 
 
 def from_graph(
@@ -60,22 +63,10 @@ def from_graph(
         >>> list(task.references(task.sample(4)))
         ['bayes', 'interventional', 'ignores_graph', 'factual']
     """
-    require(isinstance(name, str) and name, 'The first argument is a name, such as "mine".')
-    require(
-        isinstance(graph, Graph) and graph.roots,
-        "graph must be a causal.Graph whose roots are distributions, such as causal.Normal().",
-    )
+    check_declaration(name, graph, algorithms)
     require(
         values is None or isinstance(values, Distribution),
         f"values must be a distribution, such as causal.Uniform(0, 10), not {values!r}.",
-    )
-    require(
-        algorithms is None
-        or (
-            isinstance(algorithms, Mapping)
-            and all(isinstance(a, Graph) for a in algorithms.values())
-        ),
-        "algorithms must be a dict of a causal.Graph for each name.",
     )
     for option in options:
         require_choice("option", option, field_names(GraphTask))
@@ -86,16 +77,43 @@ def from_graph(
     shown, outcomes = ((v,) if isinstance(v, str) else tuple(v) for v in (observed, outcome))
     declared = Declaration(graph, shown, intervene, outcomes, values)
     declared.check()
-    checked, hints = GraphTask(**options), typing.get_type_hints(GraphTask)
+    facts = {"declared": declared, "own_algorithms": dict(algorithms or {})}
+    return register(declared_kind("FromGraph", GraphTask, name, facts, options))()
+
+
+def check_declaration(name: str, graph: Graph, algorithms: Mapping[str, Graph] | None) -> None:
+    """Refuse a name, a world or algorithms of the wrong kind."""
+    require(isinstance(name, str) and name, 'The first argument is a name, such as "mine".')
+    require(
+        isinstance(graph, Graph) and graph.roots,
+        "graph must be a causal.Graph whose roots are distributions, such as causal.Normal().",
+    )
+    require(
+        algorithms is None
+        or (
+            isinstance(algorithms, Mapping)
+            and all(isinstance(a, Graph) for a in algorithms.values())
+        ),
+        "algorithms must be a dict of a causal.Graph for each name.",
+    )
+
+
+def declared_kind(
+    label: str,
+    base: type[T],
+    name: str,
+    facts: dict[str, Any],
+    options: Mapping[str, Any] | None = None,
+) -> type[T]:
+    """A subclass with these class attributes, and with `options` as new defaults of its fields."""
+    checked, hints = base(**options or {}), typing.get_type_hints(base)
+    fields = [(option, hints[option], getattr(checked, option)) for option in options or {}]
+    namespace = {"name": name, **facts}
     kind = dataclasses.make_dataclass(
-        "FromGraph",
-        [(option, hints[option], getattr(checked, option)) for option in options],
-        bases=(GraphTask,),
-        namespace={"name": name, "declared": declared, "own_algorithms": dict(algorithms or {})},
-        frozen=True,
+        label, fields, bases=(base,), namespace=namespace, frozen=True
     )
     kind.__module__, kind.__doc__ = _declaring_module(), f"The task of the graph {name}."
-    return register(kind)()
+    return kind
 
 
 def _declaring_module() -> str:
