@@ -82,7 +82,7 @@ def study(options: Options) -> plots.Report:
     report.define(words.terms(task, verdict), columns=words.COLUMNS)
     found = _explain(options, run, n, verdict)
     if found is not None:
-        report.findings += equations.story(found)
+        report.findings += found.sentences
         report.tables |= {"equations": found.sites, "terms": found.terms}
         equations.show(report, found)
     report.findings += words.findings(verdict)

@@ -356,3 +356,8 @@ def _resamples(units: int, seed: int, resamples: int = RESAMPLES) -> Iterator[Te
 def _counts(units: int, draws: int, seed: int, start: int) -> Float[Tensor, "draws units"]:
     picks = torch.randint(units, (draws, units), generator=seeded("bootstrap", seed, start))
     return torch.zeros(picks.shape, dtype=torch.float32).scatter_(1, picks, 1, reduce="add")
+
+
+def rounded(coefficient: float) -> str:
+    """A coefficient as equations give it."""
+    return f"{coefficient:.2f}" if 0.1 <= abs(coefficient) < 1000 else f"{coefficient:.2g}"

@@ -4,6 +4,7 @@ from cfinterp.arguments import convert_arguments
 from cfinterp.plots.algorithms import algorithm_grid
 from cfinterp.plots.attention import attention_map
 from cfinterp.plots.circuits import circuit_graph
+from cfinterp.plots.equations import equations
 from cfinterp.plots.explorer.build import attention_explorer
 from cfinterp.plots.explorer.view import Explorer
 from cfinterp.plots.graphs import Edge, causal_graph, graph
@@ -25,6 +26,7 @@ __all__ = [
     "causal_graph",
     "circuit_graph",
     "curves",
+    "equations",
     "fits",
     "graph",
     "head_scatter",

@@ -1,7 +1,6 @@
 """An algorithm's graph, drawn where a model computes it."""
 
 import itertools
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -98,44 +97,6 @@ def algorithm_grid(
     )
     styled(figure, title, ROW_HEIGHT * (n_layers + 1) + 85).update_shapes(line_width=0)
     return figure.update_layout(xaxis_title="token", margin={"t": 40 if title else 10})
-
-
-def equation_grid(cells: pd.DataFrame, positions: Sequence[str], n_layers: int) -> go.Figure:
-    """A grid of layers and tokens, whose `cells` each have `lines` of markup and a `note`.
-
-    A cell without lines is grey, and a place without a cell is left blank.
-    """
-    rows = cells.to_dict("records")
-    texts = {
-        p: [x for row in rows if row["position"] == p for x in row["lines"]] for p in positions
-    }
-    lengths = {p: [len(re.sub("<.*?>", "", line)) for line in own] for p, own in texts.items()}
-    edges = [0, *itertools.accumulate(max([11, *lengths[p]]) + 3 for p in positions)]
-    heights = [
-        max([1, *(len(r["lines"]) for r in rows if r["layer"] == i)]) + 1.6 for i in range(n_layers)
-    ]
-    floors = [0, *itertools.accumulate(heights)]
-    figure = go.Figure(go.Scatter(x=[0], y=[0], opacity=0, hoverinfo="skip", showlegend=False))
-    drawn = {(row["position"], row["layer"]): row for row in rows}
-    for (column, position), layer in itertools.product(enumerate(positions), range(n_layers)):
-        row, (left, right) = drawn.get((position, layer)), edges[column : column + 2]
-        low, high = floors[layer : layer + 2]
-        colour = "#f7f8fa" if row is None else "#dcebf7" if row["lines"] else "#e9ecef"
-        corners = {"x0": left + 0.3, "x1": right - 0.3, "y0": low + 0.1, "y1": high - 0.1}
-        figure.add_shape(corners, type="rect", fillcolor=colour, opacity=1, layer="below")
-        if row is not None:
-            note = f"<span style='font-size:11px;color:#56616b'>{plain(row['note'])}</span>"
-            place = {"x": (left + right) / 2, "y": (low + high) / 2, "font": {"size": 15}}
-            figure.add_annotation(place, text="<br>".join([*row["lines"], note]), showarrow=False)
-    axis = {"showline": False, "ticks": "", "fixedrange": True, "showgrid": False}
-    for update, ends, names in (
-        (figure.update_xaxes, edges, list(map(plain, positions))),
-        (figure.update_yaxes, floors, [f"after layer {layer}" for layer in range(n_layers)]),
-    ):
-        middles = [(one + other) / 2 for one, other in itertools.pairwise(ends)]
-        update(axis, range=[0, ends[-1]], tickvals=middles, ticktext=names)
-    styled(figure, None, int(24 * floors[-1]) + 75).update_shapes(line_width=0)
-    return figure.update_layout(xaxis_title="token", margin={"t": 10})
 
 
 def _arrows(

@@ -134,6 +134,8 @@ def resolve_config(config: Config | str | Path) -> Config:
     if isinstance(config, str) and config in task_names():
         task = make(config)
         return Config(task, _SMALL).override(**task.training_options())
+    if config == "equality":  # no preset, since a user's own task may well have this name
+        return resolve_config("hierarchical_equality")
     path = Path(config).expanduser()
     if path.is_file():
         return read_config(path)

@@ -1,5 +1,6 @@
 """A trained model with its task, and loading one."""
 
+import contextlib
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -319,6 +320,21 @@ def load(name: str | Path, *, step: int | None = None, device: Device = "auto") 
         caveats.append(
             f"{path} is unfinished: step {found} of {config.steps}. Train on with --resume."
         )
+    if step is None and found == config.steps and "edited" not in provenance:
+        caveats += _at_chance(folder)
     for text in caveats:
         warnings.warn(text, stacklevel=2)
     return Run(config, config.task.to(target), model.to(target).eval(), found, path, tuple(caveats))
+
+
+def _at_chance(folder: RunFolder) -> list[str]:
+    """A warning if the task logs what chance is, and the last accuracy is no better."""
+    with contextlib.suppress(InputError, IndexError, KeyError):
+        last = folder.read_log()[-1]
+        if last["accuracy"] < last["chance"] + 0.1 * (1 - last["chance"]):
+            return [
+                f"{folder.path} ended at chance: its accuracy on held-out prompts is "
+                f"{last['accuracy']:.2f}, and a constant answer gets {last['chance']:.2f}. Train "
+                "for more steps, or give the task fewer classes."
+            ]
+    return []

@@ -61,7 +61,7 @@ def test_only_public_names_are_used(folder):
     [
         "from cfinterp.errors import unknown",
         "def f():\n from cfinterp.hooks.core.sites import check_heads",
-        "from cfinterp import hooks as h\nh.sites.check_heads",
+        "from cfinterp import hooks as h\nh.core.sites.check_heads",
         "import cfinterp\ncfinterp.training.run.BUNDLED",
         "from analyses._reports.comparison import STORED",
     ],

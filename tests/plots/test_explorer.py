@@ -283,7 +283,7 @@ def test_prompts_of_several_lengths_are_ablated_with_the_mean_over_all_positions
         ({"vary": {"beta": torch.linspace(0, 1, 10**5)}}, "an explorer holds"),
         ({"start": (3, 0)}, "start must be"),
         ({"vary": ["z"]}, "as a dict"),
-        ({"shown": 0}, "1 or more"),
+        ({"shown": 0}, "at least 1"),
         ({"scores": SCORES, "vary": {}}, "at most one row"),
         ({"scores": SCORES[["layer", "head"]], "vary": {}}, "needs the columns"),
     ],

@@ -17,17 +17,12 @@ from cfinterp.causal import Graph
 from cfinterp.errors import require
 from cfinterp.experiments.equations.selection import Candidates, fit
 from cfinterp.experiments.equations.terms import MOST_FACTORS, Factor, Term, Terms, spelled
-from cfinterp.stats import ratio_interval
+from cfinterp.stats import ratio_interval, rounded
 from cfinterp.tasks import Batch, Task
 
 MOST_RIVALS, MOST_SETS = 3, 1000
 CLOSE = 0.02
 """A smaller set of variables is preferred if it explains at most this much less."""
-
-
-def rounded(coefficient: float) -> str:
-    """A coefficient as equations give it."""
-    return f"{coefficient:.2f}" if 0.1 <= abs(coefficient) < 1000 else f"{coefficient:.2g}"
 
 
 class Finding(NamedTuple):

@@ -1,7 +1,7 @@
 """What crosses each site, found by swapping the whole site and fitting the change in the output."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -22,8 +22,9 @@ from cfinterp.experiments.equations.accounts import (
     quantity_graphs,
     real_parts,
 )
+from cfinterp.experiments.equations.story import story
 from cfinterp.experiments.equations.swaps import Asked, Reading, places, run_swaps
-from cfinterp.experiments.equations.terms import MOST_FACTORS, Term, candidate_terms, spelled
+from cfinterp.experiments.equations.terms import MOST_FACTORS, candidate_terms, spelled
 from cfinterp.experiments.subject import model_and_task
 from cfinterp.metrics import Metric
 from cfinterp.models import Adapter
@@ -34,12 +35,13 @@ NOTHING, NOTHING_OF_CLASSES = 1e-3, 1e-2
 """Below this `size`, nothing is said to cross a site."""
 ENOUGH, ENOUGH_OF_CLASSES = 0.8, 2 / 3
 """Below this `explained`, the terms are no finding. Classes predict logits less closely."""
+CLOSE = 0.9
 EXPLAINED, NOT_EXPLAINED, NOTHING_CROSSES = "explained", "not explained", "nothing crosses"
 
 _INPUTS = "A swap of a whole site cannot tell a variable from inputs that act only through it."
 _NAMES = ["source", "site", "layer", "position", "head", "part"]
 _SITES = [*_NAMES, "size", "explained", "low", "high", "status", "equation"]
-_TERMS = [*_NAMES, "term", "coefficient", "low", "high", "share", "stability", "rivals", "trusted"]
+_TERMS = [*_NAMES, "term", "coefficient", "low", "high", "share", "stability", "rivals"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,7 +53,8 @@ class Explanation:
 
     `size` is the swap's effect as a share of the difference between whole prompts. `explained` is
     the share of that effect which the `equation` predicts, with a 95% interval from `low` to
-    `high`. `status` is `explained`, `not explained` or `nothing crosses`.
+    `high`. `status` is `explained`, `not explained` or `nothing crosses`. `shown` marks the one
+    kind of source that stands for each site: the first that is explained to 0.9, or else the best.
     """
     terms: pd.DataFrame
     """A row for each term of each equation, with its `coefficient` and 95% interval.
@@ -62,11 +65,20 @@ class Explanation:
     """
     notes: tuple[str, ...] = ()
     """What to know before reading the tables."""
-    factors: Mapping[str, Term] = field(default_factory=dict)
-    """The factors of each term, by its spelling."""
+
+    @property
+    def sentences(self) -> list[str]:
+        """The algorithm in words, from the `shown` equations of the residual stream."""
+        terms = self.terms[self.terms["shown"] & self.terms["trusted"]]
+        positions = list(self.sites["position"].dropna().unique())
+        return story(
+            terms[terms["site"] == "resid_post"].sort_values("layer", kind="stable"), positions
+        )
 
     def __repr__(self) -> str:
-        shown = self.sites[self.sites["status"] != NOTHING_CROSSES].drop(columns="status")
+        shown = self.sites[self.sites["status"] != NOTHING_CROSSES].drop(
+            columns=["status", "shown"]
+        )
         table = shown.dropna(axis=1, how="all").to_string(index=False, float_format="{:.3f}".format)
         rest = f"Nothing crosses {len(self.sites) - len(shown)} of the {len(self.sites)} rows."
         return "\n".join([table] * bool(len(shown)) + [rest, *self.notes])
@@ -111,7 +123,15 @@ def explain(
         seed: Seeds the pairs and the intervals.
 
     Returns:
-        The tables of sites and of terms.
+        The tables of sites and of terms. `plots.equations` draws them.
+
+    Example:
+        >>> import cfinterp
+        >>> from cfinterp import experiments, hooks
+        >>> site = hooks.Site("resid_post", 0, "query")
+        >>> found = experiments.explain(cfinterp.load("regression"), n=8, sites=site, pairs=256)
+        >>> found.terms["term"].unique().tolist()
+        ['b * source.x_cf']
     """
     model, task = model_and_task(run, task)
     n, pairs = task.typical_n if n is None else n, count("pairs", pairs, 40, 100_000)
@@ -120,7 +140,7 @@ def explain(
         task.sources if sources is None else [sources] if isinstance(sources, str) else sources
     )
     require(kinds, f"`sources` is empty. Choose from {list(task.sources)}.")
-    for kind in kinds:
+    for kind in (kinds := list(dict.fromkeys(kinds))):
         require_choice("source", kind, task.sources)
     graphs, adapter = quantity_graphs(task, quantities), Adapter(model)
     require(graphs, "This task has no quantities. Pass `quantities`, a causal.Graph.")
@@ -138,7 +158,7 @@ def explain(
     form, read = _reading(adapter, base, metric)
     outputs = run_swaps(adapter, base, list(drawn.values()), where, read)
 
-    site_rows, term_rows, factors = [], [], {}
+    site_rows, term_rows = [], []
     enough = ENOUGH if form == "change" else ENOUGH_OF_CLASSES
     notes = list(run.caveats if isinstance(run, Run) else ())
     for number, (kind, source) in enumerate(drawn.items()):
@@ -163,16 +183,24 @@ def explain(
             found = part.account(before, after) if crosses else None
             site_rows.append(names | {"size": size} | _site_figures(found, enough, seed))
             for each in found.findings if found else []:
-                factors[spelled(each.factors)] = each.factors
-                trusted = site_rows[-1]["status"] == EXPLAINED
-                term_rows.append(names | _term_figures(each) | {"trusted": trusted})
+                term_rows.append(names | _term_figures(each) | {"row": len(site_rows) - 1})
+    return Explanation(*_tables(site_rows, term_rows), tuple(dict.fromkeys(notes)))
+
+
+def _tables(
+    site_rows: list[dict[str, Any]], term_rows: list[dict[str, Any]]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     whole_numbers = {"layer": "Int64", "head": "Int64"}
-    return Explanation(
-        pd.DataFrame(site_rows, columns=_SITES).astype(whole_numbers),
-        pd.DataFrame(term_rows, columns=_TERMS).astype(whole_numbers | {"trusted": "bool"}),
-        tuple(dict.fromkeys(notes)),
-        factors,
+    sites = pd.DataFrame(site_rows, columns=_SITES).astype(whole_numbers)
+    terms = pd.DataFrame(term_rows, columns=[*_TERMS, "row"]).astype(whole_numbers)
+    closeness = (
+        sites["explained"].clip(upper=CLOSE).dropna().sort_values(ascending=False, kind="stable")
     )
+    # Every kind of source has the same sites in the same order.
+    place = closeness.index % (len(sites) // sites["source"].nunique())
+    sites["shown"] = sites.index.isin(closeness.index[~place.duplicated()])
+    own = sites.loc[terms.pop("row")].reset_index()
+    return sites, terms.assign(trusted=own["status"] == EXPLAINED, shown=own["shown"])
 
 
 def _reading(adapter: Adapter, base: Batch, metric: Metric | None) -> tuple[str, Reading]:

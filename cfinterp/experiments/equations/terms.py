@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -42,6 +43,20 @@ Term = tuple[Factor, ...]
 def spelled(term: Term) -> str:
     """A term as the tables give it. The term with no factor is the constant."""
     return " * ".join(map(str, term)) or "1"
+
+
+def parsed(spelling: str) -> Term:
+    """The term that `spelled` wrote."""
+
+    def factor(text: str) -> Factor:
+        if match := re.fullmatch(r"same\((.+)\)", text):
+            return Factor(match[1], "same")
+        if match := re.fullmatch(r"(.+)\(source\.([^()]+)\)", text):
+            return Factor(match[1], "pointer", match[2])
+        name = text.removeprefix("source.")
+        return Factor(name, "base" if name == text else "source")
+
+    return () if spelling == "1" else tuple(map(factor, spelling.split(" * ")))
 
 
 class Terms(NamedTuple):

@@ -188,7 +188,9 @@ def _naive_slope(
     One more example of average spread and slope keeps it finite when there are few.
     """
     x, y = _readers(declared)
-    centred = (examples - mean_of_first(examples, n)[:, None]).double()
+    centred = examples - mean_of_first(examples, n)[:, None]
+    if centred.device.type != "mps":  # which has no float64
+        centred = centred.double()
     typical = typical_covariance(declared).to(centred)
     moments = n[:, None] * mean_of_first(x(centred) * centred, n) + typical
-    return (y(moments) / x(moments).clamp_min(1e-300)).to(examples)
+    return (y(moments) / x(moments).clamp_min(torch.finfo(moments.dtype).tiny)).to(examples)
