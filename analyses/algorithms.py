@@ -7,16 +7,15 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-import cfinterp
 from analyses._reports import algorithm_words as words
 from analyses._reports import equations
 from analyses._reports.study import NameOrModel, launch, run_study
-from analyses._reports.subject import ModelOptions, open_run, run_report
+from analyses._reports.subject import ModelOptions, Subject, subject_with_task
 from cfinterp import experiments, plots
 from cfinterp.commands import announce
-from cfinterp.devices import seeded
 from cfinterp.errors import require_choice
 from cfinterp.hooks import Site
+from cfinterp.models import Adapter
 
 CONTROLS = ["untrained", "shuffled", "random", "whole_site"]
 FIGURES = ["score", "low", "high"]
@@ -35,7 +34,7 @@ class Options(ModelOptions):
     ranks: tuple[int, ...] | None = None
     """The subspaces' ranks. By default 1 and 4 an output channel, or 4 and half the width for classes."""
     prompts: int | None = None
-    """The pairs of prompts for each kind of source; by default 3072."""
+    """The pairs of prompts for each kind of source; by default 3072, or 512 for a pretrained model."""
     steps: int | None = None
     """The steps of each fit that is trained through the model; by default 30, or 60 for classes."""
     quick: bool = False
@@ -46,7 +45,8 @@ def analyse(model: NameOrModel = "regression", **options: Any) -> plots.Report:
     """Read a model's algorithm off its swaps, and judge between the task's rival algorithms.
 
     Args:
-        model: A `Run`, or the name of a bundled run or a run folder.
+        model: A `Run`, or the name of a bundled run or a run folder. With the option `task`, also a
+            TransformerLens model or a Hugging Face id.
         **options: Any field of `Options`, such as `n`, `ranks` or `quick`.
 
     Returns:
@@ -59,15 +59,17 @@ def analyse(model: NameOrModel = "regression", **options: Any) -> plots.Report:
 
 def study(options: Options) -> plots.Report:
     """Run the study."""
-    run = open_run(options.model, options, options.train)
-    task, n = run.task, run.task.typical_n if options.n is None else options.n
+    subject = subject_with_task(options)
+    task, n_layers = subject.task, Adapter(subject.model).n_layers
+    n = task.typical_n if options.n is None else options.n
     for name in options.algorithms or ():
         require_choice("algorithm", name, task.algorithms)
     rivals = {name: task.algorithms[name] for name in options.algorithms or task.algorithms}
     announce("Searching for each algorithm's variables")
     verdict = experiments.compare_algorithms(
-        run,
+        subject.run or subject.model,
         rivals,
+        task=None if subject.run else task,
         n=n,
         quick=options.quick,
         sources=options.sources,
@@ -77,16 +79,16 @@ def study(options: Options) -> plots.Report:
         steps=options.steps,
         seed=options.seed,
     )
-    report = run_report("Which algorithm does the model run?", run, f"prompts of size {n}")
+    report = subject.report("Which algorithm does the model run?", f"prompts of size {n}")
     report.introduce(words.METHOD)
     report.define(words.terms(task, verdict), columns=words.COLUMNS)
-    found = _explain(options, run, n, verdict)
+    found = _explain(options, subject, n, verdict)
     if found is not None:
         report.findings += found.sentences
         report.tables |= {"equations": found.sites, "terms": found.terms}
         equations.show(report, found)
     report.findings += words.findings(verdict)
-    for warning in words.warnings(verdict, run.config.model.n_layers, options.quick):
+    for warning in words.warnings(verdict, n_layers, options.quick):
         report.warn(warning)
     names = (
         "alignments",
@@ -103,7 +105,7 @@ def study(options: Options) -> plots.Report:
     report.results |= {"reasons": verdict.reasons, "does_task": verdict.does_task}
     report.results |= {name: _records(report.tables[name]) for name in ("spread", "joint")}
 
-    _show_verdict(report, verdict, run, rivals)
+    _show_verdict(report, verdict, n_layers, rivals)
     _show_scores(report, verdict)
     _show_details(report, verdict)
     if found is not None:
@@ -112,7 +114,7 @@ def study(options: Options) -> plots.Report:
 
 
 def _explain(
-    options: Options, run: cfinterp.Run, n: int, verdict: experiments.Verdict
+    options: Options, subject: Subject, n: int, verdict: experiments.Verdict
 ) -> experiments.Explanation | None:
     """The equations at the tokens that were searched, if the model does the task."""
     if (
@@ -136,7 +138,7 @@ def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def _show_verdict(
-    report: plots.Report, verdict: experiments.Verdict, run: cfinterp.Run, rivals: dict[str, Any]
+    report: plots.Report, verdict: experiments.Verdict, n_layers: int, rivals: dict[str, Any]
 ) -> None:
     winners: list[str | None] = [*verdict.winners] or [None]
     report.section(
@@ -145,7 +147,7 @@ def _show_verdict(
         "score. Blue boxes and arrows make up a supported algorithm, and white boxes are other "
         "places at which a variable is found. Boxes marked “together” reach their score only when "
         "all of them are swapped at once.",
-        *(_grid(verdict, run, name, rivals) for name in winners),
+        *(_grid(verdict, n_layers, name, rivals) for name in winners),
     )
     standing = [
         {"algorithm": name, "steps": words.steps_of(graph), "standing": verdict.standing[name]}
@@ -163,7 +165,7 @@ def _show_verdict(
 
 
 def _grid(
-    verdict: experiments.Verdict, run: cfinterp.Run, winner: str | None, rivals: dict[str, Any]
+    verdict: experiments.Verdict, n_layers: int, winner: str | None, rivals: dict[str, Any]
 ) -> go.Figure:
     own: dict[tuple[Any, ...], str] = {}
     for (algorithm, variable), found in verdict.subspaces.items():
@@ -180,8 +182,7 @@ def _grid(
         columns=["variable", "layer", "position", "note", "own"],
     )
     parents = rivals[winner].parents if winner else {"answer": ()}
-    layers = run.config.model.n_layers
-    return plots.algorithm_grid(boxes, parents, verdict.positions, layers, title=winner)
+    return plots.algorithm_grid(boxes, parents, verdict.positions, n_layers, title=winner)
 
 
 def _show_scores(report: plots.Report, verdict: experiments.Verdict) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 import pandas as pd
 
 from analyses._reports.study import NameOrModel, launch, run_study
-from analyses._reports.subject import ModelOptions, open_run, run_report
+from analyses._reports.subject import ModelOptions, subject_with_task
 from analyses._reports.words import figure_of
 from cfinterp import experiments, plots
 from cfinterp.commands import announce
+from cfinterp.models import untrained_copy
 
 ROWS = 4096
 MARGIN = 0.1
@@ -42,18 +43,22 @@ def analyse(model: NameOrModel = "regression", **options: Any) -> plots.Report:
 
 def study(options: Options) -> plots.Report:
     """Run the study."""
-    run = open_run(options.model, options, options.train)
-    task, n = run.task, run.task.typical_n if options.n is None else options.n
+    subject = subject_with_task(options)
+    run, task = subject.run, subject.task
+    n = task.typical_n if options.n is None else options.n
     glance = task.sample(64, options.seed, n)
     places = [name for name, latents in task.probe_targets(glance).items() if latents]
     widest = max((glance.position(name).shape[1] for name in places), default=1)
-    size = max(ROWS // widest, 600) if options.prompts is None else options.prompts
+    size = (
+        subject.size(max(ROWS // widest, 600), 600) if options.prompts is None else options.prompts
+    )
     batch, tables = task.sample(size, options.seed, n), []
-    for label, each in (("trained", run), ("untrained", run.untrained())):
+    blank = run.untrained() if run else untrained_copy(subject.model, options.seed)
+    for label, each in (("trained", run or subject.model), ("untrained", blank)):
         announce(f"Probing the {label} model")
         found = experiments.probe_latents(each, batch, probe=options.probe, seed=options.seed)
         tables.append(found.assign(model=label))
-    report = run_report("Latent probes", run, f"{size:,} prompts of size {n}")
+    report = subject.report("Latent probes", f"{size:,} prompts of size {n}")
     report.introduce(
         "This report asks where the model holds the task's latent variables, those that the prompt "
         f"does not show. A variable counts as readable where a probe's interval lies {MARGIN} above "
@@ -63,7 +68,7 @@ def study(options: Options) -> plots.Report:
     report.define({"control": "The same probe, fitted to shuffled labels."})
     report.tables["probes"] = table = pd.concat(tables, ignore_index=True)
     stream = experiments.locate_latents(tables[0], tables[1], MARGIN)
-    where = "hidden state" if run.config.model.recurrent else "residual stream"
+    where = "hidden state" if run and run.config.model.recurrent else "residual stream"
     _draw(report, table, stream, where)
     return report
 

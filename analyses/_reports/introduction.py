@@ -69,6 +69,15 @@ def _account(task: tasks.Task) -> _Account:
         return REPEAT
     if isinstance(task, tasks.GraphTask):
         return _graph(task)
+    if isinstance(task, tasks.TemplateTask):
+        text, answer = task.template.text, task.template.answer
+        return _Account(
+            f"A prompt of the task {task.name} is the text “{text}”, in which each slot shows a "
+            f"word that is drawn from a causal graph. The model must predict {answer}. A token is "
+            "named after its slot, and the last one is called query.",
+            {},
+            answer,
+        )
     output = "real values" if task.spec.d_input else "classes"
     return _Account(
         f"The model was trained on the task {task.name}, in which it reads a prompt such as the "

@@ -22,7 +22,9 @@ class ModelOptions(StudyOptions):
     """Options of a study of one model, on any task."""
 
     model: NameOrModel = "regression"
-    """A bundled run or a run folder; for a study of heads, also a Hugging Face id."""
+    """A bundled run or a run folder; or a Hugging Face id."""
+    task: NameOrModel = None
+    """The task to study the model on, such as one that --plugin declares with from_template."""
     train: bool = False
     """Train the quick preset of the task that --model names, and study that."""
     n: int | None = None
@@ -129,7 +131,28 @@ def open_subject(model: NameOrModel, options: StudyOptions, train: bool = False)
         lens.tokenizer is not None,
         f"{name} has no tokenizer. These studies need a text model, or a run from `cfinterp.load`.",
     )
-    return Subject(name, lens, RepeatedTokens.for_model(lens).to(Adapter(lens).device), None)
+    task = _asked_task(options) or RepeatedTokens()
+    require(
+        (read := task.for_model(lens)) is not task,
+        f"{name} cannot read the {task.name} task. Declare one with `tasks.from_template`.",
+    )
+    return Subject(name, lens, read.to(Adapter(lens).device), None)
+
+
+def _asked_task(options: StudyOptions) -> Task | None:
+    task = options.task if isinstance(options, ModelOptions) else None
+    return task if isinstance(task, Task | None) else tasks.make(task)
+
+
+def subject_with_task(options: ModelOptions) -> Subject:
+    """The subject of a study that has no task of its own for a pretrained model."""
+    subject = open_subject(options.model, options, options.train)
+    require(
+        subject.run or options.task,
+        f"{subject.name} is not one of our runs, so this study needs a task. Declare one with "
+        "`tasks.from_template` in a file, and pass --task NAME --plugin FILE.",
+    )
+    return subject
 
 
 def open_run(
@@ -148,6 +171,8 @@ def open_run(
         run = train_quick(str(model), options)
     else:
         run = cfinterp.load(model, device=options.device)
+    if (asked := _asked_task(options)) is not None:
+        run = run.with_task(asked)
     require(
         task in (None, run.task.name),
         f"This study is for runs of the {task} task, and {name_of(model)} was trained on "

@@ -1,23 +1,26 @@
 """Probing a model for the true latent variables of its task, everywhere at once."""
 
+from typing import Any
+
 import pandas as pd
 import torch
 
 from cfinterp import hooks, probes
 from cfinterp.activations import Activations
 from cfinterp.errors import require
+from cfinterp.models import Adapter
 from cfinterp.tasks import Batch
 from cfinterp.training import Run
 
 
 def probe_latents(
-    run: Run, batch: Batch, *, probe: str | None = None, seed: int = 0
+    run: Run | Any, batch: Batch, *, probe: str | None = None, seed: int = 0
 ) -> pd.DataFrame:
     """Probe the embedding and every layer, head and MLP for each of the task's latent variables.
 
     Args:
-        run: The run. Only the parts that its model has are probed.
-        batch: Prompts from `run.task.sample`. The task's `probe_targets` names the latents and the
+        run: A run, or a TransformerLens model. Only the parts that the model has are probed.
+        batch: Prompts from `task.sample`. The task's `probe_targets` names the latents and the
             positions at which to probe for them.
         probe: As in `probes.fit`; by default ridge for real values and logistic for classes.
         seed: Seeds the split, the control and the intervals.
@@ -33,14 +36,17 @@ def probe_latents(
         >>> bool(table.query("target == 'theta' and position == 'query'")["score"].max() > 0.9)
         True
     """
-    targets = {name: each for name, each in run.task.probe_targets(batch).items() if each}
+    model, task = (run.model, run.task) if isinstance(run, Run) else (run, batch.task)
+    require(task is not None, "Draw the prompts with `task.for_model(model).sample`.")
+    targets = {name: each for name, each in task.probe_targets(batch).items() if each}
     require(
         targets,
-        f"The {run.task.name} task has nothing to probe. Give its batches latents and positions.",
+        f"The {task.name} task has nothing to probe. Give its batches latents and positions.",
     )
-    shape = run.config.model
-    sites = ["resid_pre", *["z"] * shape.has_attention, *["mlp_out"] * shape.has_mlps, "resid_post"]
-    whole = hooks.collect(run.model, batch, sites, torch.cat(list(map(batch.position, targets)), 1))
+    sites = [
+        name for name in ("resid_pre", "z", "mlp_out", "resid_post") if name in Adapter(model).sites
+    ]
+    whole = hooks.collect(model, batch, sites, torch.cat(list(map(batch.position, targets)), 1))
     tables, start = [], 0
     for name, latents in targets.items():
         width = batch.position(name).shape[1]

@@ -10,7 +10,8 @@ from cfinterp.training import Run
 def model_and_task(run: Run | Any, task: Task | None) -> tuple[Any, Task]:
     """A run's model and task, or another model with the task as that model reads it."""
     if isinstance(run, Run):
-        return run.model, run.task if task is None else task
+        run = run if task is None else run.with_task(task)
+        return run.model, run.task
     require(
         hasattr(run, "hook_dict"),
         f"Pass a run, from cfinterp.load, or a TransformerLens model; {type(run).__name__} is neither.",
@@ -19,4 +20,15 @@ def model_and_task(run: Run | Any, task: Task | None) -> tuple[Any, Task]:
         isinstance(task, Task), "A model without a run needs `task`, a task from cfinterp.tasks."
     )
     assert task is not None
-    return run, task.for_model(run)
+    read = task.for_model(run)
+    require(
+        getattr(run, "tokenizer", None) is None or read is not task,
+        f"The {task.name} task is not made of text, so a language model cannot read it. Make one "
+        "with `tasks.from_template`.",
+    )
+    return run, read
+
+
+def usual_pairs(model: Any, ours: int, pretrained: int) -> int:
+    """How many pairs to use by default: pretrained models are far slower."""
+    return ours if getattr(model, "tokenizer", None) is None else pretrained

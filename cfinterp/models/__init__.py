@@ -6,6 +6,7 @@ from cfinterp.models.adapter import Adapter
 from cfinterp.models.config import ModelConfig
 from cfinterp.models.model import Model
 from cfinterp.models.seam.hugging_face import load_pretrained, loading_warnings
+from cfinterp.models.untrained import untrained_copy
 
 __all__ = ["Adapter", "Model", "ModelConfig", "NotASum", "load_pretrained", "loading_warnings"]
 convert_arguments(globals())

@@ -15,6 +15,7 @@ from cfinterp.tasks.spec import Spec
 from cfinterp.tasks.templates import built_in  # noqa: F401
 from cfinterp.tasks.templates.causalgym import read_templates
 from cfinterp.tasks.templates.declare import from_template
+from cfinterp.tasks.templates.task import TemplateTask
 
 __all__ = [
     "Batch",
@@ -31,6 +32,7 @@ __all__ = [
     "RepeatedTokens",
     "Spec",
     "Task",
+    "TemplateTask",
     "from_graph",
     "from_template",
     "indirect_objects",

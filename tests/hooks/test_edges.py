@@ -397,7 +397,7 @@ def test_bad_input_is_named(regression):
             hooks.faithfulness(model, pairs, circuit)
     with pytest.raises(InputError, match="with a gradient"):
         hooks.attribute(model, pairs, lambda outputs, batch: (outputs[:, 0] > 0).float())
-    with pytest.raises(InputError, match="no gradient on the clean"):
+    with pytest.raises(InputError, match="kl needs logits"):
         hooks.attribute(model, pairs, metrics.kl, method="eap")
     with pytest.raises(InputError, match="same on both"):
         hooks.faithfulness(model, pairs._replace(source=pairs.base), ["m0"])

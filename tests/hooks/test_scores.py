@@ -43,7 +43,8 @@ def test_a_planted_head_scores_one_and_a_uniform_head_scores_chance(regression):
     model.lens.add_hook("blocks.1.attn.hook_pattern", plant)
     table = hooks.head_scores(model, batch).set_index(["kind", "layer", "head"])
     planted, uniform = table.loc["abduction", 1, 1], table.loc["abduction", 1, 0]
-    assert (planted["query"], planted["score"], planted["low"]) == ("query", 1, 1)
+    assert (planted["query"], planted["score"], planted["high"]) == ("query", 1, 1)
+    assert 0.9 < planted["low"] < 1  # a few prompts cannot show that a share is always 1
     assert uniform["query"] == "index"
     assert uniform["score"] == pytest.approx(uniform["chance"])
     assert uniform["chance"] == pytest.approx((1 / (2 * batch.latents["n"] + 1)).mean().item())

@@ -52,7 +52,6 @@ def test_positions_by_word_and_by_index(lens):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"corrupt": ["a x c, b d", "ef y"]}, r"Pair 1: .* 5 tokens .* 4\..*'g', 'b'\]"),
         ({"corrupt": CORRUPT[:1]}, "there are 2 and 1"),
         ({"corrupt": CLEAN}, "same as its clean"),
         ({"clean": ["a b c, b d", None]}, "Pair 1 needs two texts"),
@@ -115,7 +114,6 @@ def test_a_table_as_people_save_it(lens, tmp_path, text):
         ("a,b\nc,d\n", "needs a header"),
         ("clean,corrupt\n", "no pairs"),
         ("clean,corrupt,corrupted\na,b,c\n", "twice"),
-        ("clean,corrupt\na,b\n\na b,c\n", "line 4: the clean text has 3 tokens"),
         ("clean,corrupt\na, b,c, d\n", "line 2 has 4 cells"),
         ("clean,corrupt,answer\na,b\n", "line 2 has no answer"),
         ("clean,corrupt\na,b\ncorrupt,clean\nc,d\n", "line 3 is a second header"),
@@ -144,6 +142,8 @@ def test_a_leading_space_is_kept_and_a_missing_one_is_pointed_out(gpt2, tmp_path
         with pytest.warns(UserWarning, match="ends in a space.*' Tom'"):
             hooks.text_pairs(gpt2, "Ann went to ", "Sam went to ", answer)
     (tmp_path / "lines.csv").write_text('clean,corrupt\n" Ann:\n ","Sam:\n"\n')
-    assert hooks.read_pairs(gpt2, tmp_path / "lines.csv").base.labels[0][1:] == ["Ann", ":", "\n"]
+    with pytest.warns(UserWarning, match="space"):
+        kept = hooks.read_pairs(gpt2, tmp_path / "lines.csv").base.labels[0][1:]
+    assert kept == [" Ann", ":", "\n", " "]
     year = hooks.text_pairs(gpt2, "From 1352 to 13", "From 1301 to 13", "60")
     assert gpt2.tokenizer.decode(year.base.targets) == "60"

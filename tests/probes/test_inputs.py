@@ -29,7 +29,7 @@ FIGURES = ["score", "low", "high", "control"]
 def test_the_signature_of_fit_is_its_options():
     own = inspect.signature(probes.fit).parameters.values()
     keywords = {each.name: each.default for each in own if each.kind is each.KEYWORD_ONLY}
-    assert keywords == dataclasses.asdict(probes.Options())
+    assert keywords == dataclasses.asdict(probes.Options()) | {"validation": False}
     assert importlib.import_module("cfinterp.probes.mlp").MLP is probes.MLP
 
 

@@ -1,7 +1,7 @@
 """Alignment search for every variable of every algorithm, site by site and across sites."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -116,8 +116,17 @@ def writing_sites(adapter: Adapter, positions: Sequence[str]) -> tuple[Site, ...
     )
 
 
-def survey(design: Design, search: Search, ranks: Sequence[int], sites: Sequence[Site]) -> Survey:
-    """Search every site by the linear method, and train further where that could find a variable."""
+def survey(
+    design: Design,
+    search: Search,
+    ranks: Sequence[int],
+    sites: Sequence[Site],
+    lost: Collection[str],
+) -> Survey:
+    """Search every site by the linear method, and train further where that could change a standing.
+
+    Nothing can change that of an algorithm which has `lost` on outputs.
+    """
     same_as = _equivalents(search, design.variables)
     wanted = [(str(v), rank) for v in dict.fromkeys(same_as.values()) for rank in ranks]
     results: list[Alignment] = []
@@ -134,8 +143,9 @@ def survey(design: Design, search: Search, ranks: Sequence[int], sites: Sequence
                 name: max(x.validation for own in fits for x in own if x.variable == name)
                 for name, _ in wanted
             }
+            open_ = {str(first) for v, first in same_as.items() if v.algorithm not in lost}
             for own in fits:
-                again = _worth_training(search, own, best)
+                again = _worth_training(search, [x for x in own if x.variable in open_], best)
                 results += _with_controls(search, [x for x in own if x not in again], least)
                 if again:
                     trained = refining.align(own[0].sites, [(x.variable, x.rank) for x in again])
@@ -183,7 +193,7 @@ def best_of(results: Sequence[Alignment]) -> Alignment:
 def _worth_training(
     search: Search, fits: Sequence[Alignment], best: Mapping[str, float]
 ) -> list[Alignment]:
-    real = search.objectives[fits[0].variable].real
+    real = next(iter(search.objectives.values())).real
     unsettled = [x for x in fits if best[x.variable] < (SETTLED if real else SETTLED_CLASSES)]
     names = list(dict.fromkeys(each.variable for each in unsettled))
     whole = search.whole_site_validation(fits[0].sites, names) if names else {}

@@ -27,7 +27,7 @@ from cfinterp.experiments.algorithms.survey import (
     survey_spread,
     writing_sites,
 )
-from cfinterp.experiments.subject import model_and_task
+from cfinterp.experiments.subject import model_and_task, usual_pairs
 from cfinterp.hooks import Alignment
 from cfinterp.hooks.alignment.align import checked_ranks
 from cfinterp.hooks.alignment.fitting import BATCH_SIZE, LR, checked_recipe
@@ -129,7 +129,8 @@ def compare_algorithms(
         positions: Named positions; by default all.
         ranks: By default 1 and 4 for each channel of a real output, and for classes 4 and half the
             width. No default exceeds that half, or 64.
-        pairs: The pairs of prompts for each kind of source; by default 3072, or 768 if quick.
+        pairs: The pairs of prompts for each kind of source; by default 3072, 768 if quick,
+            and 512 for a pretrained model.
         steps: The steps of each fit that is trained through the model; by default 30, and twice
             that for classes. A fit across sites takes three times as many.
         seed: Seeds the prompts, the fits and the intervals.
@@ -151,7 +152,12 @@ def compare_algorithms(
     require(kinds, "Give at least one kind of source.")
     for kind in kinds:
         require_choice("source", kind, task.sources)
-    pairs = count("pairs", (768 if quick else 3072) if pairs is None else pairs, FEWEST, MOST)
+    pairs = count(
+        "pairs",
+        usual_pairs(model, 768 if quick else 3072, 512) if pairs is None else pairs,
+        FEWEST,
+        MOST,
+    )
     n = task.typical_n if n is None else n
     task.check_request(pairs, n)
     base = task.draw_base(pairs, seeded("base", seed, device=task.device), n)
@@ -188,11 +194,12 @@ def _judge(
     outputs = Outputs(design, base[:1024])
     tests = list(outputs.tests())
     lost = lost_on_outputs(outputs, tests)
+    closed = list(lost if outputs.does_task else design.algorithms)
 
     # The first source goes last, because its recorded passes are used again.
-    others = {kind: survey(design, design.search(kind), ranks, sites) for kind in kinds[1:]}
+    others = {kind: survey(design, design.search(kind), ranks, sites, closed) for kind in kinds[1:]}
     search = design.search(source)
-    first = survey(design, search, ranks, sites)
+    first = survey(design, search, ranks, sites, closed)
     surveys, renamed = {source: first} | others, renamed_inputs(design, base)
     tests += swap_tests(design, surveys, [a for a in design.algorithms if a not in lost], renamed)
     comparisons = pd.DataFrame(tests, columns=COLUMNS).astype({"layer": "Int64"})

@@ -25,7 +25,7 @@ from cfinterp.experiments.equations.accounts import (
 from cfinterp.experiments.equations.story import story
 from cfinterp.experiments.equations.swaps import Asked, Reading, places, run_swaps
 from cfinterp.experiments.equations.terms import MOST_FACTORS, candidate_terms, spelled
-from cfinterp.experiments.subject import model_and_task
+from cfinterp.experiments.subject import model_and_task, usual_pairs
 from cfinterp.metrics import Metric
 from cfinterp.models import Adapter
 from cfinterp.tasks import Batch, Task
@@ -92,7 +92,7 @@ def explain(
     quantities: Graph | None = None,
     sites: Asked | Sequence[Asked] = "resid_post",
     sources: str | Sequence[str] | None = None,
-    pairs: int = 2048,
+    pairs: int | None = None,
     metric: Metric | None = None,
     seed: int = 0,
 ) -> Explanation:
@@ -118,7 +118,8 @@ def explain(
             `"mlp_out"` or `"z"`, for every layer, head and named position; a `Site`; a list of
             them to swap together; or an `Alignment`, for its subspace.
         sources: Names from `task.sources`; by default all.
-        pairs: The number of pairs. Half choose the terms, and the others give the figures.
+        pairs: By default 2048, or 256 for a pretrained model. Half choose
+            the terms, and the others give the figures.
         metric: A metric to explain in place of the output, scored against the base's answers.
         seed: Seeds the pairs and the intervals.
 
@@ -134,6 +135,7 @@ def explain(
         ['b * source.x_cf']
     """
     model, task = model_and_task(run, task)
+    pairs = usual_pairs(model, 2048, 256) if pairs is None else pairs
     n, pairs = task.typical_n if n is None else n, count("pairs", pairs, 40, 100_000)
     task.check_request(pairs, n)
     kinds = list(

@@ -9,6 +9,7 @@ import torch
 
 from cfinterp.errors import require, require_choice
 from cfinterp.hooks.alignment.fitting import BATCH_SIZE, LR, STEPS, checked_recipe
+from cfinterp.hooks.alignment.objective import Scoring
 from cfinterp.hooks.alignment.result import Alignment
 from cfinterp.hooks.alignment.search import Search, Sites
 from cfinterp.hooks.alignment.splits import same_prompts
@@ -65,6 +66,7 @@ def align(
     rank: int = 1,
     *,
     method: Literal["trained", "linear"] = "trained",
+    metric: Scoring = None,
     steps: int = STEPS,
     batch_size: int = BATCH_SIZE,
     lr: float = LR,
@@ -88,6 +90,10 @@ def align(
         method: `"trained"` trains the subspace through the model. `"linear"` fits it to the
             gradients from one backward pass and ignores `steps` and `lr`. It is far faster, and can
             miss what acts through a strong non-linearity. Either way the score comes from real swaps.
+        metric: How classes are fitted and scored. By default the model's answer is the likeliest of
+            the `"candidates"`, where the pairs have rival answers. With `"top_token"` it is the
+            likeliest of all. With a function such as `metrics.logit_diff`, the score is its mean
+            gain under the swap, with the answer after the swap as right and the base's as wrong.
         steps: The steps of Adam. Raise it if that raises the score.
         batch_size: The pairs in each step.
         lr: About how far the first steps move each basis vector.
@@ -116,6 +122,7 @@ def align(
         [site],
         [rank],
         method=method,
+        metric=metric,
         steps=steps,
         batch_size=batch_size,
         lr=lr,
@@ -133,6 +140,7 @@ def align_sweep(
     ranks: Iterable[int] = (1, 4),
     *,
     method: Literal["trained", "linear"] = "trained",
+    metric: Scoring = None,
     steps: int = STEPS,
     batch_size: int = BATCH_SIZE,
     lr: float = LR,
@@ -149,6 +157,7 @@ def align_sweep(
         sites: The sites to try in turn. An entry that is a list is swapped at once.
         ranks: The ranks to try.
         method: As in `align`. With `"linear"`, one backward pass serves every site.
+        metric: As in `align`.
         steps: As in `align`.
         batch_size: As in `align`.
         lr: As in `align`.
@@ -176,7 +185,10 @@ def align_sweep(
     )
     names = [each.variable for each in listed]
     require(len(set(names)) == len(names), f"Give each variable once, not {names}.")
-    adapter, recipe = Adapter(model), checked_recipe(steps, batch_size, lr, seed, method)
+    adapter, recipe = (
+        Adapter(model),
+        checked_recipe(steps, batch_size, lr, seed, method)._replace(metric=metric),
+    )
     places = [_together(adapter, each) for each in ([sites] if isinstance(sites, Site) else sites)]
     require(places, "Give at least one site.")
     sizes = checked_ranks(ranks)

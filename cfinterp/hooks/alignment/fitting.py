@@ -10,7 +10,7 @@ from torch import Tensor
 from cfinterp.arguments import count
 from cfinterp.devices import seeded
 from cfinterp.errors import DivergenceError, require, require_choice
-from cfinterp.hooks.alignment.objective import Objective
+from cfinterp.hooks.alignment.objective import Objective, Scoring
 from cfinterp.hooks.core.sites import Site
 from cfinterp.hooks.core.swapping import Bases, Minibatches, Swap
 from cfinterp.hooks.core.sweeps import Advance
@@ -28,6 +28,7 @@ class Recipe(NamedTuple):
     seed: int
     method: str = "trained"
     """`trained` through the model from a random start, `linear`, or `refined`: one, then the other."""
+    metric: Scoring = None
 
 
 def checked_recipe(

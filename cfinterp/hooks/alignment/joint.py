@@ -13,7 +13,7 @@ from cfinterp.hooks.alignment.fitting import (
     random_basis,
     train_swaps,
 )
-from cfinterp.hooks.alignment.objective import Objective
+from cfinterp.hooks.alignment.objective import TOP_TOKEN, Objective, Scoring
 from cfinterp.hooks.alignment.result import Alignment
 from cfinterp.hooks.alignment.splits import FEWEST_PAIRS, distinct_rows, warn_of_reuse
 from cfinterp.hooks.core.sites import check_site
@@ -31,6 +31,7 @@ def swap_score(
     alignments: Alignment | Sequence[Alignment],
     *,
     refit: int = 0,
+    metric: Scoring = None,
     seed: int = 0,
 ) -> Estimate:
     """Score subspaces that are already fitted on other pairs, or on several swaps at once.
@@ -44,6 +45,7 @@ def swap_score(
             list is swapped last.
         refit: The steps for which to train copies of the subspaces together first, on three
             quarters of these prompts. Subspaces that were fitted apart may overlap.
+        metric: As in `align`. A function that a subspace was fitted with must be given again.
         seed: Seeds the split and the interval.
 
     Returns:
@@ -92,7 +94,8 @@ class Swapper:
         ]
         for swap in self._swaps:
             check_site(adapter, swap.site)
-        self._objective, self._seed = Objective.of(swaps.base, swaps.answer, adapter), seed
+        metric = "top_token" if metric is None and alignments[0].metric == TOP_TOKEN else metric
+        self._objective, self._seed = Objective.of(swaps.base, swaps.answer, adapter, metric), seed
         parts = partial(Minibatches, adapter, swaps.base, [sources[name] for name in names])
         rows = distinct_rows(swaps.base, list(sources.values()), seed)
         if held_out:

@@ -89,12 +89,12 @@ class Linearised:
             change = torch.stack([t.changes(b) for t, b in zip(tangents, inside, strict=True)]).sum(
                 0
             )
-            if first.real:
+            if first.fits_change:
                 return (change - wanted).square().sum()
             return F.softplus(-self._margins[first][:, None] - change[0]).sum()
 
         # If every pair should change its class, the leading directions are already the best.
-        if first.real or not wanted.all():
+        if first.fits_change or not (wanted.all() or first.asked is not None):
             bases = descend(bases, loss, STEPS, LR)
         return [[b[i, :, :rank].contiguous() for b in bases] for i, (_, rank) in enumerate(fits)]
 
@@ -108,10 +108,10 @@ class Linearised:
             s for s in self._sites.values() if any((id(s), k) not in self._tangents for k in keys)
         ]
         objectives = [key or objectives[0] for key in keys]
-        outputs = objectives[0].wanted[0].numel() if objectives[0].real else len(keys)
+        outputs = objectives[0].wanted[0].numel() if objectives[0].fits_change else len(keys)
         widths = sum(self._parts[0].lent(site).values[0].numel() for site in sites)
         require(
-            (outputs <= MOST_OUTPUTS or not objectives[0].real)
+            (outputs <= MOST_OUTPUTS or not objectives[0].fits_change)
             and 4 * (outputs + 1) * widths * len(self._rows) <= MOST_BYTES,
             f"The linear search keeps a gradient for each of {outputs} outputs at {len(sites)} sites "
             'for every pair, which is too many. Give fewer sites or pairs, or use method="trained".',
@@ -125,18 +125,18 @@ class Linearised:
             gradients, gaps = torch.cat([p[0] for p in parts], 1), torch.cat([p[1] for p in parts])
             for key, own in zip(keys, gradients.chunk(len(keys)), strict=True):
                 self._tangents[id(site), key] = Tangent(own, gaps)
-        if not objectives[0].real:
+        if not objectives[0].fits_change:
             self._margins |= zip(objectives, torch.cat(margins).T, strict=True)
 
 
 def _key(objective: Objective) -> Objective | None:
-    return None if objective.real else objective
+    return None if objective.fits_change else objective
 
 
 def _numbers(
     objectives: Sequence[Objective], rows: Tensor, unswapped: Tensor, outputs: Tensor
 ) -> Float[Tensor, "batch number"]:
-    if objectives[0].real:
+    if objectives[0].fits_change:
         read = objectives[0].weights[rows][..., None] > 0
         return (outputs / objectives[0].scales).where(read, 0).flatten(1)
     return torch.stack([each.margin(outputs, unswapped, rows) for each in objectives], 1)
@@ -144,6 +144,6 @@ def _numbers(
 
 def _aim(objective: Objective, rows: Tensor) -> Float[Tensor, "output pair"]:
     """The change that each number should make; for a class, 1 where the margin should rise."""
-    if objective.real:
+    if objective.fits_change:
         return objective.wanted[rows].flatten(1).T
     return objective.changed[rows].float()[None]

@@ -1,13 +1,16 @@
 """What a swap should do to the outputs, and how well it did."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from cfinterp.errors import InputError, require
+from cfinterp import metrics
+from cfinterp.errors import InputError, require, require_choice
 from cfinterp.hooks.core.swapping import Minibatch
 from cfinterp.models import Adapter
 from cfinterp.stats import Estimate, caveat, estimate, proportion_interval, ratio_interval
@@ -15,6 +18,10 @@ from cfinterp.tasks import Batch
 
 ROUNDING, NEGLIGIBLE = 1e-6, 1e-4
 """Real answers count as equal within the first share of their size plus the second of their spread."""
+
+Scoring = Literal["candidates", "top_token"] | metrics.Metric | None
+TOP_TOKEN = "top_token_accuracy"
+_LOSSES = ("cross_entropy", "mse", "kl")
 
 
 def differs(
@@ -40,11 +47,16 @@ class Objective:
     """The answer with no swap."""
     scales: Float[Tensor, " output"]
     """Real changes are divided by these, so that no output counts for more because of its unit."""
-    allowed: Int[Tensor, "pairs candidate"] | None = None
+    allowed: Int[Tensor, "pairs ... candidate"] | None = None
     """The classes among which each answer is chosen, if not all."""
+    measure: "Scoring" = None
+    asked: Batch | None = None
+    """For a metric: the base prompts, with the answer after the swap as the right one."""
 
     @classmethod
-    def of(cls, base: Batch, answer: Tensor | None, adapter: Adapter) -> "Objective":
+    def of(
+        cls, base: Batch, answer: Tensor | None, adapter: Adapter, metric: Scoring = None
+    ) -> "Objective":
         """The objective of turning the base's targets into `answer`."""
         if base.targets is None or answer is None:
             raise InputError(
@@ -59,13 +71,27 @@ class Objective:
             f"The answers must be like the base's targets, {own.dtype} {list(own.shape)}, not "
             f"{answer.dtype} {list(answer.shape)}.",
         )
-        weights = base.read_weights.to(device)
+        weights, new = base.read_weights.to(device), answer
         if own.is_floating_point():
             require((answer - own)[weights > 0].isfinite().all(), "Some answer is NaN or infinite.")
             counted = (differs(own, answer) & (weights > 0))[..., None]
             answer = (answer - own).where(counted, 0) / scales
-        allowed = None if base.candidates is None else base.candidates.to(device)
-        return cls(answer, weights, own, scales, allowed)
+        if callable(metric):
+            wrong = None if own.is_floating_point() else own
+            asked = base.to(device).replace(targets=new, wrong_targets=wrong)
+            return cls(answer, weights, own, scales, None, metric, asked)
+        if metric is not None:
+            require_choice("metric", metric, ("candidates", "top_token"), "Or give a function.")
+            require(not own.is_floating_point(), f"metric={metric!r} is for classes. Leave it out.")
+        allowed = base.candidates if own.ndim == 1 else None
+        if allowed is None and base.wrong_targets is not None:
+            allowed = torch.stack([base.targets, base.wrong_targets], -1)
+        require(
+            allowed is not None or metric != "candidates",
+            "These pairs have no rival answers to score among. Give `wrong` to `hooks.text_pairs`.",
+        )
+        allowed = None if allowed is None or metric == "top_token" else allowed.to(device)
+        return cls(answer, weights, own, scales, allowed, metric)
 
     @property
     def real(self) -> bool:
@@ -75,9 +101,18 @@ class Objective:
     @property
     def metric(self) -> str:
         """The score's name in a table."""
+        if self.asked is not None and callable(self.measure):
+            return f"{metrics.name_of(self.measure, self.asked)}_gain"
+        if self.measure == "top_token":
+            return TOP_TOKEN
         return "explained_change" if self.real else "interchange_accuracy"
 
     @property
+    def fits_change(self) -> bool:
+        """Whether the aim is a given change in real outputs, and not a margin that should rise."""
+        return self.real and self.asked is None
+
+    @cached_property
     def changed(self) -> Bool[Tensor, " pairs"]:
         """The pairs whose answer the swap changes."""
         moved = self.wanted.any(-1) if self.real else self.wanted != self.own
@@ -86,19 +121,35 @@ class Objective:
     def shuffled(self, generator: torch.Generator) -> "Objective":
         """The same answers, dealt to other pairs."""
         order = torch.randperm(len(self.wanted), generator=generator).to(self.wanted.device)
-        return replace(self, wanted=self.wanted[order], weights=self.weights * self.weights[order])
+        dealt = {"wanted": self.wanted[order], "weights": self.weights * self.weights[order]}
+        if self.allowed is not None:  # another prompt's answer may be no candidate here
+            place = (self.allowed == self.wanted[..., None]).long().argmax(-1, True)[order]
+            dealt["wanted"] = self.allowed.gather(-1, place)[..., 0]
+            if self.changed.all() and self.allowed.shape[-1] == 2:  # dealing would change nothing
+                heads = torch.rand(self.own.shape, generator=generator).to(self.own.device) < 0.5
+                dealt["wanted"] = self.wanted.where(heads, self.own)
+        if self.asked is None or self.asked.targets is None:
+            return replace(self, **dealt)  # type: ignore[arg-type]
+        return replace(self, asked=self.asked.replace(targets=self.asked.targets[order]), **dealt)  # type: ignore[arg-type]
 
     def among_candidates(self, logits: Float[Tensor, "batch ..."], rows: Tensor) -> Tensor:
         """The logits, with those of classes that cannot be the answer far below the rest."""
         if self.allowed is None:
             return logits
-        allowed = torch.cat([self.allowed[rows], self.wanted[rows, None]], 1)
+        allowed = torch.cat([self.allowed[rows], self.wanted[rows][..., None]], -1)
         return logits.where(
-            torch.zeros_like(logits, dtype=torch.bool).scatter(1, allowed, True), -1e4
+            torch.zeros_like(logits, dtype=torch.bool).scatter(-1, allowed, True), -1e4
         )
 
     def margin(self, logits: Tensor, unswapped: Tensor, rows: Tensor) -> Float[Tensor, " batch"]:
-        """The wanted class's logit, less the base's answer's, or the runner-up's if they are one."""
+        """The wanted class's logit, less the base's answer's, or the runner-up's if they are one.
+
+        With a metric it is that metric, signed so that higher is better.
+        """
+        if self.asked is not None and callable(self.measure):
+            sign = -1 if metrics.name_of(self.measure, self.asked) in _LOSSES else 1
+            asked = self.asked[rows].replace(clean_outputs=unswapped)
+            return sign * self.measure(logits, asked) * self.changed[rows]
         wanted, own = self.wanted[rows][..., None], self.own[rows][..., None]
         others = self.among_candidates(unswapped, rows).scatter(-1, wanted, -torch.inf)
         rival = own.where(own != wanted, others.argmax(-1, True))
@@ -106,7 +157,9 @@ class Objective:
         return (margins * self.weights[rows]).reshape(len(rows), -1).sum(1)
 
     def loss(self, outputs: Float[Tensor, "batch ..."], part: Minibatch) -> Float[Tensor, ""]:
-        """The squared error of the change, or the cross-entropy of the answer."""
+        """The squared error of the change, the cross-entropy of the answer, or the metric."""
+        if self.asked is not None:
+            return -self.margin(outputs, part.replay.outputs, part.rows).sum()
         wanted, weights = self.wanted[part.rows], self.weights[part.rows]
         if self.real:
             errors = self._errors(outputs, part)
@@ -119,6 +172,10 @@ class Objective:
         self, outputs: Float[Tensor, "batch ..."], part: Minibatch
     ) -> Float[Tensor, "batch 2"]:
         """Each pair's part of the score's numerator and of its denominator."""
+        if self.asked is not None:
+            own = part.replay.outputs
+            gain = self.margin(outputs, own, part.rows) - self.margin(own, own, part.rows)
+            return torch.stack([gain, self.changed[part.rows].to(gain)], 1).float()
         wanted, weights = self.wanted[part.rows], self.weights[part.rows]
         if self.real:
             bottom = wanted.square().sum(-1)
@@ -138,6 +195,8 @@ class Objective:
     def score(self, terms: Float[Tensor, "pairs 2"], seed: int) -> Estimate:
         """The score with its interval over pairs."""
         top, bottom = terms.cpu().T
+        if self.asked is not None:
+            return estimate(ratio_interval(top, bottom, seed))
         if not self.real:
             return estimate(proportion_interval(top, bottom))
         value, low, high = ratio_interval(top, bottom, seed)

@@ -20,7 +20,7 @@ from cfinterp.hooks.alignment.splits import FEWEST_PAIRS, distinct_rows, warn_of
 from cfinterp.hooks.core.sites import Site, check_site
 from cfinterp.hooks.core.swapping import Minibatches, Swap
 from cfinterp.hooks.core.sweeps import Advance
-from cfinterp.models import Adapter, Model
+from cfinterp.models import Adapter, Model, untrained_copy
 from cfinterp.models.seam.lens import Lens
 from cfinterp.stats import Estimate
 from cfinterp.tasks import Pairs
@@ -46,7 +46,7 @@ class Search:
 
         @cache
         def control() -> Search:
-            blank = untrained_copy(Adapter(model), recipe.seed) if untrained is None else untrained
+            blank = untrained_copy(model, recipe.seed) if untrained is None else untrained
             return Search(blank, pairs, recipe)
 
         self._control = control
@@ -59,7 +59,8 @@ class Search:
             f"are {len(order)} different ones.",
         )
         self.objectives = {
-            each.variable: Objective.of(each.base, each.answer, self.adapter) for each in pairs
+            each.variable: Objective.of(each.base, each.answer, self.adapter, recipe.metric)
+            for each in pairs
         }
         parts = order.tensor_split([5 * len(order) // 8, 3 * len(order) // 4])
         self.fitting, self.choosing, self.scoring = (
@@ -279,22 +280,3 @@ def ratio(terms: Float[Tensor, "pairs 2"]) -> float:
     """The score that these terms add up to."""
     top, bottom = terms.sum(0)
     return float(top / bottom)
-
-
-def untrained_copy(adapter: Adapter, seed: int) -> Model | Lens:
-    """One of our models newly initialised, or a copy of any other with each matrix shuffled."""
-    model = adapter.model
-    if isinstance(model, Model):
-        return Model(model.config, model.spec, seed).to(adapter.device).eval()
-    require(
-        not any(adapter.attached_hooks()),
-        "A model with hooks attached cannot be copied for the untrained control. Give one as "
-        "untrained=, or pass controls=False.",
-    )
-    fresh, generator = copy.deepcopy(model), seeded("untrained", seed)
-    with torch.no_grad():
-        for weights in getattr(fresh, "original_model", fresh).parameters():
-            if weights.ndim > 1:
-                order = torch.randperm(weights.numel(), generator=generator).to(weights.device)
-                weights.copy_(weights.flatten()[order].view_as(weights))
-    return fresh
