@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
+import torch
 
 from analyses._reports import algorithm_words as words
 from analyses._reports import equations
@@ -117,18 +118,20 @@ def _explain(
     options: Options, subject: Subject, n: int, verdict: experiments.Verdict
 ) -> experiments.Explanation | None:
     """The equations at the tokens that were searched, if the model does the task."""
-    if (
-        not verdict.does_task
-        or run.task.draw_base(2, seeded("shape", device=run.task.device), n).read_at.ndim > 1
-    ):
+    task = subject.task
+    if not verdict.does_task or task.draw_base(2, torch.Generator(task.device), n).read_at.ndim > 1:
         return None
-    layers = range(run.config.model.n_layers)
+    layers, most = (
+        range(Adapter(subject.model).n_layers),
+        subject.size(768 if options.quick else 2048, 256),
+    )
     return experiments.explain(
-        run,
+        subject.run or subject.model,
+        task=None if subject.run else task,
         n=n,
         sites=[Site("resid_post", layer, name) for name in verdict.positions for layer in layers],
-        sources=options.sources or list(run.task.sources)[: 1 if options.quick else None],
-        pairs=min(options.prompts or 2048, 768 if options.quick else 2048),
+        sources=options.sources or list(task.sources)[: 1 if options.quick else None],
+        pairs=min(options.prompts or most, most),
         seed=options.seed,
     )
 

@@ -8,5 +8,13 @@ from cfinterp.models.model import Model
 from cfinterp.models.seam.hugging_face import load_pretrained, loading_warnings
 from cfinterp.models.untrained import untrained_copy
 
-__all__ = ["Adapter", "Model", "ModelConfig", "NotASum", "load_pretrained", "loading_warnings"]
+__all__ = [
+    "Adapter",
+    "Model",
+    "ModelConfig",
+    "NotASum",
+    "load_pretrained",
+    "loading_warnings",
+    "untrained_copy",
+]
 convert_arguments(globals())

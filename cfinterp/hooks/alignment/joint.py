@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from cfinterp.arguments import count
 from cfinterp.errors import require
 from cfinterp.hooks.alignment.fitting import (
     BATCH_SIZE,
@@ -60,8 +61,9 @@ def swap_score(
         >>> hooks.swap_score(run.model, long, found).value > 0.5
         True
     """
+    refit = count("refit", refit, 0)
     found = [alignments] if isinstance(alignments, Alignment) else list(alignments)
-    swapper = Swapper(model, swaps, found, seed, held_out=bool(refit))
+    swapper = Swapper(model, swaps, found, seed, bool(refit), metric)
     return swapper.refitted(refit) if refit else swapper.as_fitted()
 
 
@@ -75,6 +77,7 @@ class Swapper:
         found: Sequence[Alignment],
         seed: int,
         held_out: bool,
+        metric: Scoring = None,
     ) -> None:
         adapter = Adapter(model)
         require(
@@ -94,7 +97,7 @@ class Swapper:
         ]
         for swap in self._swaps:
             check_site(adapter, swap.site)
-        metric = "top_token" if metric is None and alignments[0].metric == TOP_TOKEN else metric
+        metric = "top_token" if metric is None and found[0].metric == TOP_TOKEN else metric
         self._objective, self._seed = Objective.of(swaps.base, swaps.answer, adapter, metric), seed
         parts = partial(Minibatches, adapter, swaps.base, [sources[name] for name in names])
         rows = distinct_rows(swaps.base, list(sources.values()), seed)
