@@ -108,7 +108,7 @@ def flags(command):
     ):
         main([*words, "--help"])
     found = []
-    for entry in re.split(r"\n\S (?=--\w)", shown.getvalue())[1:]:
+    for entry in re.split(r"\n. (?=--\w)", shown.getvalue())[1:]:
         usage = re.split("  |\n", entry)[0]
         own = re.findall(r"--[\w.-]+", usage)
         choices = [c for group in re.findall(r"\{(.*?)\}", usage) for c in group.split(",")]

@@ -82,7 +82,7 @@ def test_every_released_name_member_and_argument_stands():
 @pytest.mark.parametrize("command", [key for key in RELEASED if ":" not in key])
 def test_every_released_flag_stands_and_no_other_is_required(command):
     released, present = set(RELEASED[command]), set(surface.flags(command))
-    assert released
+    assert "--out" in released
     assert not {flag for flag in released - present if not flag.endswith("!")}
     assert not {flag for flag in present - released if flag.endswith("!")}
 

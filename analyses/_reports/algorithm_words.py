@@ -174,10 +174,17 @@ def labelled(verdict: Verdict, table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def _fitting(verdict: Verdict, table: pd.DataFrame) -> pd.DataFrame:
+    """Without algorithms whose answers the model does not give: a swap can force those on it."""
+    return table[~table["algorithm"].isin(verdict.outputs.query("other_answers")["algorithm"])]
+
+
 def found_sites(verdict: Verdict) -> pd.DataFrame:
     """Under the first source, a row for each variable and site where it is found, best first."""
     source = verdict.variables["source"].iloc[0]
-    rows = labelled(verdict, verdict.alignments.query("found and model == 'trained'"))
+    rows = labelled(
+        verdict, _fitting(verdict, verdict.alignments).query("found and model == 'trained'")
+    )
     rows = rows[rows["source"] == source].sort_values("validation", ascending=False, kind="stable")
     return rows.drop_duplicates(["label", "layer", "position"])
 
@@ -221,6 +228,12 @@ def findings(verdict: Verdict) -> list[str]:
 
 def warnings(verdict: Verdict, n_layers: int, quick: bool) -> Iterator[str]:
     """Reasons to doubt the verdict."""
+    forced = verdict.variables.drop(_fitting(verdict, verdict.variables).index).query("found")
+    if len(forced):
+        yield (
+            f"The model does not give the answers of {listed(forced['algorithm'].unique())}, so a "
+            "high score for its variables shows only that a swap can force those answers on it."
+        )
     if quick:
         yield "A quick search has no untrained or shuffled control. Leave out --quick to add them."
     fragile = {name: None for (_, name), found in verdict.subspaces.items() if found.score.caveat}
@@ -270,7 +283,9 @@ def _places(verdict: Verdict) -> Iterator[str]:
         ]
         if layers:
             yield f"The {position} token holds, {'; '.join(layers)}."
-    tested = labelled(verdict, verdict.variables.dropna(subset="score")).drop_duplicates("label")
+    tested = labelled(
+        verdict, _fitting(verdict, verdict.variables).dropna(subset="score")
+    ).drop_duplicates("label")
     missing = tested[~tested["label"].isin(found["label"])]
     if len(missing):
         best = (f"{row['label']} ({row['score']:z.2f} at best)" for _, row in missing.iterrows())
@@ -334,7 +349,11 @@ def _ties(verdict: Verdict) -> Iterator[str]:
 
 def _readable(verdict: Verdict) -> Iterator[str]:
     """For states that are classes, whether what a probe reads is what the model acts on."""
-    for _, row in labelled(verdict, best_probes(verdict)).query("metric == 'accuracy'").iterrows():
+    for _, row in (
+        labelled(verdict, _fitting(verdict, best_probes(verdict)))
+        .query("metric == 'accuracy'")
+        .iterrows()
+    ):
         if row["low"] < max(0.5, row["control"] + 0.25):
             continue
         found = found_sites(verdict)

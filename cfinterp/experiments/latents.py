@@ -8,6 +8,7 @@ import torch
 from cfinterp import hooks, probes
 from cfinterp.activations import Activations
 from cfinterp.errors import require
+from cfinterp.hooks.core.repeats import prompt_groups
 from cfinterp.models import Adapter
 from cfinterp.tasks import Batch
 from cfinterp.training import Run
@@ -47,7 +48,7 @@ def probe_latents(
         name for name in ("resid_pre", "z", "mlp_out", "resid_post") if name in Adapter(model).sites
     ]
     whole = hooks.collect(model, batch, sites, torch.cat(list(map(batch.position, targets)), 1))
-    tables, start = [], 0
+    tables, start, groups = [], 0, prompt_groups(batch)
     for name, latents in targets.items():
         width = batch.position(name).shape[1]
         own = slice(start, start + width) if batch.positions[name].ndim > 1 else start
@@ -55,7 +56,9 @@ def probe_latents(
         # Only layer 0's resid_pre is not also a resid_post.
         kept = {key: t[:, own] for key, t in whole.items() if key[0] != "resid_pre" or key[1] == 0}
         here = Activations(kept, whole.mask[:, own], name)
-        tables.append(probes.fit(here, latents, probe=probe, validation=True, seed=seed))
+        tables.append(
+            probes.fit(here, latents, probe=probe, groups=groups, validation=True, seed=seed)
+        )
     return pd.concat(tables, ignore_index=True)
 
 

@@ -11,11 +11,10 @@ from cfinterp.experiments.algorithms.rivals import own_variables
 from cfinterp.experiments.algorithms.survey import Design, Survey, Variable
 
 _ISOLATION = {
-    "no better": " The subspace of {variable} does no better than swapping its whole site "
-    "({score:.2f} against {whole_site:z.2f}), so the variable is not isolated there.",
-    "far better": " The subspace of {variable} does far better than its whole site ({score:.2f} "
-    "against {whole_site:z.2f}): the site holds much else, or the subspace drives a pathway that "
-    "the model does not use.",
+    "no better": " The subspace does no better than swapping its whole site for {}, so the swaps "
+    "locate the variable without isolating it.",
+    "far better": " The subspace does far better than its whole site for {}: the site holds much "
+    "else, or the subspace drives a pathway that the model does not use.",
 }
 
 
@@ -86,8 +85,11 @@ class Evidence:
         tested = [v.name for v in self.first.same_as if v.algorithm == name]
         if missing := [variable for variable in tested if variable not in set(found["variable"])]:
             reason += f" The search does not find {', '.join(missing)}."
-        notes = (_ISOLATION.get(r["isolation"], "").format(**r) for r in telling.to_dict("records"))
-        return Standing("supported", reason + "".join(notes))
+        for kind, text in _ISOLATION.items():
+            rows = telling[telling["isolation"] == kind].itertuples()
+            if own := [f"{r.variable} ({r.score:.2f} against {r.whole_site:z.2f})" for r in rows]:
+                reason += text.format(", ".join(own))
+        return Standing("supported", reason)
 
     def _nothing_telling(self, name: str, found: Sequence[str]) -> str:
         causes = [

@@ -107,7 +107,7 @@ def stream_sites(adapter: Adapter, base: Batch, positions: Iterable[str]) -> lis
 
 def writing_sites(adapter: Adapter, positions: Sequence[str]) -> tuple[Site, ...]:
     """What each attention layer and MLP adds to the residual stream at these positions."""
-    names = [name for name in ("attn_out", "mlp_out") if name in adapter.sites]
+    names: list[str] = [name for name in ("attn_out", "mlp_out") if name in adapter.sites]
     return tuple(
         Site(name, layer, position)
         for position in positions

@@ -20,6 +20,7 @@ from cfinterp.experiments.algorithms.survey import (
 from cfinterp.hooks import Alignment
 from cfinterp.hooks.alignment.joint import Swapper
 from cfinterp.hooks.alignment.result import CONTROLS
+from cfinterp.hooks.core.repeats import prompt_groups
 from cfinterp.models import Adapter
 from cfinterp.tasks import Batch
 
@@ -114,7 +115,9 @@ def probe_table(
     for position in positions if labels else ():
         layers = [site.layer for site in stream_sites(Adapter(design.model), base, [position])]
         seen = hooks.collect(design.model, base, "resid_post", position, layers=layers)
-        for row in probes.fit(seen, labels, seed=design.recipe.seed).to_dict("records"):
+        for row in probes.fit(
+            seen, labels, groups=prompt_groups(base), seed=design.recipe.seed
+        ).to_dict("records"):
             variable, site = (
                 variables[row["target"]],
                 hooks.Site("resid_post", row["layer"], position),

@@ -156,7 +156,8 @@ def explain(
     }
     for graph in graphs.values():  # a fault in a quantity shows before the model is run
         graph.run(base[:2].latents)
-    where = places(adapter, base, sites if isinstance(sites, list | tuple) else [sites])
+    asked: Any = sites if isinstance(sites, list | tuple) else [sites]
+    where = places(adapter, base, asked)
     form, read = _reading(adapter, base, metric)
     outputs = run_swaps(adapter, base, list(drawn.values()), where, read)
 
@@ -230,7 +231,8 @@ def _reading(adapter: Adapter, base: Batch, metric: Metric | None) -> tuple[str,
         )[:, 0]
     if among is None and here.wrong_targets is None:
         return "class", lambda out, _: out.argmax(1)
-    wrong = here.wrong_targets[:, None] if among is None else among.sum(1, True) - right
+    rival: Any = here.wrong_targets if among is None else among.sum(1) - right[:, 0]
+    wrong = rival[:, None]
     return "level", lambda out, rows: (
         out.gather(1, right[rows]) - out.gather(1, wrong[rows])
     ).float()

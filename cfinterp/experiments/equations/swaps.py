@@ -70,7 +70,7 @@ def places(adapter: Adapter, base: Batch, asked: Sequence[Asked]) -> list[Place]
             bases = [basis.to(adapter.device)[None] for basis in each.bases]
             found.append(Place(tuple(map(Swap, each.sites, bases))))
         else:
-            sites = list(each) if isinstance(each, Sequence) else [each]
+            sites: list[Any] = list(each) if isinstance(each, Sequence) else [each]
             if not sites or not all(isinstance(site, Site) for site in sites):
                 raise InputError(
                     "Each entry of `sites` must be a name such as 'attn_out', a Site, a list of "

@@ -16,7 +16,7 @@ from cfinterp.hooks.alignment.fitting import Recipe, fit_bases, orthonormal, ran
 from cfinterp.hooks.alignment.linear import Linearised
 from cfinterp.hooks.alignment.objective import Objective
 from cfinterp.hooks.alignment.result import Alignment
-from cfinterp.hooks.alignment.splits import FEWEST_PAIRS, distinct_rows, warn_of_reuse
+from cfinterp.hooks.alignment.splits import FEWEST_PAIRS, distinct_rows, three_parts
 from cfinterp.hooks.core.sites import Site, check_site
 from cfinterp.hooks.core.swapping import Minibatches, Swap
 from cfinterp.hooks.core.sweeps import Advance
@@ -62,7 +62,7 @@ class Search:
             each.variable: Objective.of(each.base, each.answer, self.adapter, recipe.metric)
             for each in pairs
         }
-        parts = order.tensor_split([5 * len(order) // 8, 3 * len(order) // 4])
+        parts = three_parts([base, source], order)
         self.fitting, self.choosing, self.scoring = (
             Minibatches(self.adapter, base, [source], rows, recipe.batch_size) for rows in parts
         )
@@ -71,7 +71,6 @@ class Search:
             name: objective.shuffled(seeded("shuffle", recipe.seed))
             for name, objective in self.objectives.items()
         }
-        warn_of_reuse([base, source], parts[0], parts[2])
 
     def testable(self, variable: str) -> bool:
         """Whether swapping the variable changes an answer in each part of the pairs."""

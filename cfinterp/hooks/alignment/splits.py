@@ -3,8 +3,11 @@
 import warnings
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from jaxtyping import Int
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from cfinterp.devices import seeded
@@ -27,6 +30,32 @@ def distinct_rows(base: Batch, sources: Sequence[Batch], seed: int) -> Int[Tenso
     groups = list(zip(*map(prompt_keys, (base, *sources)), strict=True))
     order = torch.randperm(len(base), generator=seeded("alignment split", seed)).tolist()
     return torch.tensor(list({groups[row]: row for row in order}.values()))
+
+
+def three_parts(batches: Sequence[Batch], order: Int[Tensor, " rows"]) -> tuple[Tensor, ...]:
+    """Five eighths of the pairs to fit, an eighth to choose and a quarter to score.
+
+    Where prompts recur, the scored pairs are groups that share no prompt with the rest, if the pairs
+    fall into such groups.
+    """
+    numbers: dict[object, int] = {}
+    ends = torch.tensor(
+        [[numbers.setdefault(k, len(numbers)) for k in prompt_keys(b)] for b in batches]
+    )
+    base, source = ends[:, order].numpy()
+    links = coo_array((np.ones(len(order)), (base, source)), shape=(len(numbers),) * 2)
+    groups = connected_components(links, directed=False)[1][base]
+    sizes, scored, total = np.bincount(groups), set(), 0
+    for group in dict.fromkeys(groups[::-1].tolist()):
+        if total < len(order) - 3 * len(order) // 4 and total + sizes[group] <= len(order) / 3:
+            scored.add(group)
+            total += sizes[group]
+    if sizes.max() == 1 or total < len(order) / 8:
+        parts = order.tensor_split([5 * len(order) // 8, 3 * len(order) // 4])
+        warn_of_reuse(batches, parts[0], parts[2])
+        return tuple(parts)
+    apart = torch.from_numpy(np.isin(groups, list(scored)))
+    return *order[~apart].tensor_split([5 * (len(order) - int(total)) // 6]), order[apart]
 
 
 def warn_of_reuse(

@@ -3,7 +3,7 @@
 import warnings
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from cfinterp.tasks import Batch
@@ -41,3 +41,10 @@ def informative(clean: Batch, corrupt: Batch) -> Bool[Tensor, " batch"]:
             stacklevel=2,
         )
     return kept
+
+
+def prompt_groups(batch: Batch) -> Int[Tensor, " batch"] | None:
+    """A number for each different prompt, so that a probe's split keeps repeats together, if any."""
+    numbers: dict[object, int] = {}
+    groups = [numbers.setdefault(key, len(numbers)) for key in prompt_keys(batch)]
+    return torch.tensor(groups) if 20 <= len(numbers) < len(batch) else None

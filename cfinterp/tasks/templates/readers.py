@@ -38,7 +38,7 @@ class OwnVocabulary:
         self._ids = {text: [numbers[name] for name in names] for text, names in cut.items()}
         self.n_tokens, self.d_output = len(self._names), template.classes[template.answer]
         self.n_ctx = 1 + sum(max(len(cut[text]) for text in texts) for texts in options)
-        index = template.answers.index
+        index = template.answers.places
         self.answers = torch.arange(len(index)).view(-1, *[1] * (index.ndim - 1)).expand_as(index)
 
     def encode(self, prompts: Sequence[Sequence[str]]) -> list[Tokens]:
@@ -68,8 +68,8 @@ class ModelVocabulary:
         self.n_ctx = model.cfg.n_ctx
         example = "".join(template.written({n: v[:1] for n, v in template.survey.items()})[0])
         ids = [self._answer(example, word, first_token) for word in template.answers.words]
-        self.answers: Int[Tensor, "..."] = torch.tensor(ids)[template.answers.index]
-        for rivals in template.answers.index.reshape(len(self.answers), -1).T.tolist():
+        self.answers: Int[Tensor, "..."] = torch.tensor(ids)[template.answers.places]
+        for rivals in template.answers.places.reshape(len(self.answers), -1).T.tolist():
             words = {ids[i]: template.answers.words[i] for i in rivals}
             same = [
                 template.answers.words[i]

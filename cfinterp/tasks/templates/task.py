@@ -76,7 +76,14 @@ class TemplateTask(Task):
     def draw_source(
         self, base: Batch, generator: torch.Generator, n: int, hold: tuple[str, ...]
     ) -> Batch:
-        return self._prompts(self._draw(len(base), generator, kept=self._roots(base, *hold)))
+        """A free source is held out if its base is, so that a search can score on unseen prompts."""
+        template, side = self.template, self.template.is_held_out(base.latents)
+
+        def same_side(nodes: Values, rows: Tensor) -> Tensor:
+            return template.is_held_out(nodes) == side[rows]
+
+        accept = same_side if template.holds_out and not hold else None
+        return self._prompts(self._draw(len(base), generator, accept, self._roots(base, *hold)))
 
     @property
     def sources(self) -> dict[str, tuple[str, ...]]:

@@ -31,13 +31,13 @@ class Table(NamedTuple):
 
     parents: tuple[str, ...]
     words: list[str]
-    index: Int[Tensor, "..."]
+    places: Int[Tensor, "..."]
     """For each class of each parent, a place in `words`."""
 
     def look_up(self, nodes: Values) -> Int[Tensor, " batch"]:
         """Each prompt's place in `words`."""
         like = next(iter(nodes.values()))
-        return self.index.to(like.device)[tuple(nodes[p] for p in self.parents)].expand(len(like))
+        return self.places.to(like.device)[tuple(nodes[p] for p in self.parents)].expand(len(like))
 
 
 class Template:
