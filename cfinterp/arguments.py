@@ -57,8 +57,9 @@ def plain(value: Any, hint: Any = object) -> Any:
         old = [*value, *value.values()]
         new = {plain(key): plain(item, kinds.get(Mapping, object)) for key, item in value.items()}
         return value if _same(old, [*new, *new.values()]) else new
-    items = [plain(item, kinds.get(Iterable, object)) for item in value]
-    return value if _same(value, items) else type(value)(items)
+    given: Any = value
+    items = [plain(item, kinds.get(Iterable, object)) for item in given]
+    return value if _same(given, items) else type(value)(items)
 
 
 def tensor(

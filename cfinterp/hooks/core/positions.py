@@ -25,8 +25,10 @@ def plain_positions(positions: Any) -> Positions:
     """Positions as plain values, which can be hashed and saved. Only a table stays a tensor."""
     if isinstance(positions, Tensor) and positions.ndim:
         return positions
-    given = positions.tolist() if hasattr(positions, "tolist") else positions
-    return tuple(map(plain_positions, given)) if isinstance(given, list | tuple | range) else given
+    given: Any = positions.tolist() if hasattr(positions, "tolist") else positions
+    if isinstance(given, list | tuple | range):
+        given = tuple(map(plain_positions, given))
+    return given
 
 
 def locate(chunk: Batch, positions: Positions) -> Int[Tensor, "batch ..."] | None:
