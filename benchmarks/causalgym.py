@@ -48,7 +48,7 @@ def arbitrary(model: Any, pairs: tasks.Pairs) -> tasks.Pairs:
 def measure(model: Any, pairs: tasks.Pairs, seed: int) -> pd.DataFrame:
     """A row for each site, with the whole site's figure and the control's beside it."""
     both = [pairs, arbitrary(model, pairs)]
-    how: dict[str, Any] = {"method": "linear", "metric": metrics.logit_diff, "controls": False}
+    how: dict[str, Any] = {"method": "linear", "metric": metrics.logit_diff, "controls": "unfitted"}
     table = hooks.align_sweep(model, both, sites_of(model, pairs), [1], seed=seed, **how).table
     own, control = (table[table["variable"] == each.variable].reset_index() for each in both)
     own = own.assign(log_odds=own["score"], control=control["score"])

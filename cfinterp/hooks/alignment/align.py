@@ -70,7 +70,7 @@ def align(
     steps: int = STEPS,
     batch_size: int = BATCH_SIZE,
     lr: float = LR,
-    controls: bool = True,
+    controls: bool | Literal["unfitted"] = True,
     untrained: Model | Lens | None = None,
     seed: int = 0,
 ) -> Alignment:
@@ -97,7 +97,7 @@ def align(
         steps: The steps of Adam. Raise it if that raises the score.
         batch_size: The pairs in each step.
         lr: About how far the first steps move each basis vector.
-        controls: Also measure the controls, two of which take a fit each.
+        controls: Also measure the controls. `"unfitted"` leaves out the two that take a fit each.
         untrained: The model for the untrained control. By default one of ours is initialised
             afresh, and any other is copied with the entries of each weight matrix shuffled.
         seed: Seeds the split of the pairs, the starting basis, the controls and the intervals.
@@ -144,7 +144,7 @@ def align_sweep(
     steps: int = STEPS,
     batch_size: int = BATCH_SIZE,
     lr: float = LR,
-    controls: bool = True,
+    controls: bool | Literal["unfitted"] = True,
     untrained: Model | Lens | None = None,
     seed: int = 0,
 ) -> Alignments:
@@ -192,6 +192,9 @@ def align_sweep(
     places = [_together(adapter, each) for each in ([sites] if isinstance(sites, Site) else sites)]
     require(places, "Give at least one site.")
     sizes = checked_ranks(ranks)
+    if isinstance(controls, str):
+        require_choice("controls", controls, ["unfitted"], "Or give True or False.")
+    refit = bool(controls) and controls != "unfitted"
     groups: list[list[Pairs]] = []
     for each in listed:
         for group in groups:
@@ -203,9 +206,7 @@ def align_sweep(
         else:
             groups.append([each])
     found: list[Alignment] = []
-    with progress(
-        "Aligning", len(names) * len(places) * len(sizes) * (1 + 2 * controls)
-    ) as advance:
+    with progress("Aligning", len(names) * len(places) * len(sizes) * (1 + 2 * refit)) as advance:
         for group in groups:
             search = Search(model, group, recipe, untrained)
             for name in search.objectives:
@@ -214,12 +215,11 @@ def align_sweep(
                     f"Swapping {name} changes too few answers to fit and score a subspace. Give "
                     "more pairs, or sources that differ from the base in this variable.",
                 )
-            for each_model in [search, search.untrained] if controls else [search]:
-                each_model.prepare(site for place in places for site in place)
+            search.prepare(site for place in places for site in place)
             for place in places:
                 wanted = [(name, rank) for name in search.objectives for rank in sizes]
                 results = search.align(place, wanted, advance)
-                found += search.with_controls(results, True, advance) if controls else results
+                found += search.with_controls(results, refit, advance) if controls else results
     return Alignments(tuple(sorted(found, key=lambda each: names.index(each.variable))))
 
 
