@@ -135,14 +135,27 @@ def survey(
     if wanted:
         with progress("Aligning at single sites", 2 * len(sites)) as advance:
             search.prepare(sites)
-            fits = []
+            # A pass from an early token costs ten times as much, so its lower ranks wait for a sign.
+            fits, widest = [], [each for each in wanted if each[1] == ranks[-1]]
+            late = list(dict.fromkeys(site.positions for site in sites))[-2:]
             for site in sites:
-                fits.append(search.align((site,), wanted))
+                fits.append(search.align((site,), wanted if site.positions in late else widest))
+                promising = {x.variable for x in fits[-1] if x.validation > PROMISING}
+                if lower := [
+                    w
+                    for w in wanted
+                    if w[0] in promising and site.positions not in late and w not in widest
+                ]:
+                    fits[-1] += search.align((site,), lower)
                 advance(1)
             best = {
                 name: max(x.validation for own in fits for x in own if x.variable == name)
                 for name, _ in wanted
             }
+            if strong := [
+                own[0].sites[0] for own in fits if any(x.validation >= least for x in own)
+            ]:
+                search.untrained.expect(strong)
             open_ = {str(first) for v, first in same_as.items() if v.algorithm not in lost}
             for own in fits:
                 again = _worth_training(search, [x for x in own if x.variable in open_], best)

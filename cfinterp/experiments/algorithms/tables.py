@@ -70,7 +70,7 @@ def _joint_row(
         "variables": ", ".join(names),
         "source": source,
         **dict(
-            zip(("score", "low", "high"), swapper.refitted(2 * design.recipe.steps), strict=True)
+            zip(("score", "low", "high"), swapper.refitted(3 * design.recipe.steps), strict=True)
         ),
         "apart": swapper.as_fitted().value,
         "random": swapper.at_random().value,

@@ -126,7 +126,7 @@ def compare_algorithms(
             at one rank under one source, and leaves out the controls that take a fit, the search
             across sites, the joint swap and the probes.
         sources: Kinds of source, from `task.sources`; by default all.
-        positions: Named positions; by default all.
+        positions: Named positions; by default all. Sources after the first search the last two.
         ranks: By default 1 and 4 for each channel of a real output, and for classes 4 and half the
             width. No default exceeds that half, or 64.
         pairs: The pairs of prompts for each kind of source; by default 3072, 768 if quick,
@@ -188,8 +188,9 @@ def _judge(
     ranks: Sequence[int],
 ) -> Verdict:
     adapter, source, thorough = Adapter(design.model), kinds[0], design.fit_controls
-    sites = stream_sites(adapter, base, positions)
+    stream_sites(adapter, base, positions)  # refuses a name that is no position
     positions = [name for name in named_positions(base) if name in positions]
+    sites, late = (stream_sites(adapter, base, own) for own in (positions, positions[-2:]))
 
     outputs = Outputs(design, base[:1024])
     tests = list(outputs.tests())
@@ -197,7 +198,7 @@ def _judge(
     closed = list(lost if outputs.does_task else design.algorithms)
 
     # The first source goes last, because its recorded passes are used again.
-    others = {kind: survey(design, design.search(kind), ranks, sites, closed) for kind in kinds[1:]}
+    others = {kind: survey(design, design.search(kind), ranks, late, closed) for kind in kinds[1:]}
     search = design.search(source)
     first = survey(design, search, ranks, sites, closed)
     surveys, renamed = {source: first} | others, renamed_inputs(design, base)

@@ -1,5 +1,6 @@
 """Fitting many subspaces in the same passes, by Adam on orthonormal bases."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -100,18 +101,27 @@ def descend(
     starts: Sequence[Bases], loss: Callable[[int, list[Tensor]], Tensor], steps: int, lr: float
 ) -> list[Tensor]:
     """Minimise `loss(step, bases)` by Adam, keeping the bases orthonormal."""
-    bases = [start.clone().requires_grad_() for start in starts]
-    used = [basis.detach().any(1, keepdim=True) for basis in bases]
+    shapes = [start.shape for start in starts]
+    # Bases of one shape are stacked, so that a step costs no more for many sites than for one.
+    groups = {shape: [i for i, own in enumerate(shapes) if own == shape] for shape in shapes}
+    bases = [torch.stack([starts[i] for i in own]).requires_grad_() for own in groups.values()]
+    used = [basis.detach().any(-2, keepdim=True) for basis in bases]
     optimiser = torch.optim.Adam([{"params": [basis]} for basis in bases], 0, (0.8, 0.95), 1e-30)
+
+    def in_order(stacks: Sequence[Tensor]) -> list[Tensor]:
+        found = dict(zip(itertools.chain(*groups.values()), itertools.chain(*stacks), strict=True))
+        return [found[i] for i in range(len(starts))]
+
     for step in range(steps):
         with torch.enable_grad():
             inside = [basis * columns for basis, columns in zip(bases, used, strict=True)]
             # Asking for these alone leaves the weights' gradients uncomputed and untouched.
-            gradients = torch.autograd.grad(loss(step, inside), bases, materialize_grads=True)
+            total = loss(step, in_order(inside))
+            gradients = torch.autograd.grad(total, bases, materialize_grads=True)
         rate = lr * min(1, 1.5 * (1 - step / steps))
         with torch.no_grad():
             for group, own, gradient in zip(optimiser.param_groups, inside, gradients, strict=True):
-                group["lr"] = rate * own.shape[1] ** -0.5
+                group["lr"] = rate * own.shape[-2] ** -0.5
                 # The part of the gradient inside the subspace would only rotate its basis.
                 group["params"][0].grad = gradient - own @ (own.mT @ gradient)
             optimiser.step()
@@ -122,4 +132,4 @@ def descend(
             "The gradients of the search are not finite. Load the model in float32, and check that "
             "its outputs on these prompts are finite."
         )
-    return [basis.detach() * columns for basis, columns in zip(bases, used, strict=True)]
+    return in_order([b.detach() * columns for b, columns in zip(bases, used, strict=True)])

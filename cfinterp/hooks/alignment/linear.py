@@ -19,7 +19,7 @@ from cfinterp.hooks.alignment.objective import Objective
 from cfinterp.hooks.core.sites import Site
 from cfinterp.hooks.core.swapping import Minibatches
 
-STEPS, LR = 50, 0.25
+STEPS, LR = 30, 0.3
 MOST_OUTPUTS, MOST_BYTES = 64, 2**32
 """Each real output takes a backward pass, and every gradient is kept."""
 

@@ -63,8 +63,10 @@ class Search:
             for each in pairs
         }
         parts = three_parts([base, source], order)
+        scored = recipe.batch_size * (3 if isinstance(self.adapter.model, Model) else 1)
         self.fitting, self.choosing, self.scoring = (
-            Minibatches(self.adapter, base, [source], rows, recipe.batch_size) for rows in parts
+            Minibatches(self.adapter, base, [source], rows, size)
+            for rows, size in zip(parts, (recipe.batch_size, scored, scored), strict=True)
         )
         self._linear = Linearised(self.fitting)
         self._dealt = {
@@ -77,14 +79,19 @@ class Search:
         changed = self.objectives[variable].changed.cpu()
         return all(changed[part.rows].any() for part in (self.fitting, self.choosing, self.scoring))
 
+    def expect(self, sites: Sequence[Site]) -> None:
+        """Read what fitting and scoring need at all these sites, in one pass. A control needs no more."""
+        self.fitting.prepare(sites)
+        self.scoring.prepare(sites)
+        self._linear.expect(sites)
+
     def prepare(self, sites: Iterable[Site]) -> None:
         """Read the sources at all these sites in one pass, before they are fitted one by one."""
         listed = list(sites)
         for site in listed:
             check_site(self.adapter, site)
-        for parts in (self.fitting, self.choosing, self.scoring):
-            parts.prepare(listed)
-        self._linear.expect(listed)
+        self.expect(listed)
+        self.choosing.prepare(listed)
         new = [site for site in listed if id(site) not in self._centres]
         seen: list[list[Tensor]] = []
         for part in itertools.islice(self.fitting, 8 if new else 0):
@@ -135,7 +142,7 @@ class Search:
         ranks, controls = [each.rank for each in found], {}
         if refit:
             blank = self.untrained
-            blank.prepare(site for site, _ in self._centres.values())
+            blank.expect(sites)
             aims = [blank.objectives[each.variable] for each in found]
             controls["untrained"] = blank._scores(
                 sites, blank._fit(sites, aims, ranks, advance), aims
