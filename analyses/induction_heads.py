@@ -28,8 +28,8 @@ from cfinterp.models import Adapter
 from cfinterp.tasks import Batch, Regression
 from cfinterp.training import error_table, spread_sizes
 
-PRETRAINED_PROMPTS, FIRST_SWEEP = 32, 8
-"""A pretrained model's prompts by default, and how many of them every head is ablated on."""
+PRETRAINED_PROMPTS, LEADING_ESTIMATES = 10, 12
+"""A pretrained model's prompts by default, and the heads that their estimates get ablated exactly."""
 REPLACEMENTS = {
     "mean": "its mean over other prompts, at each position",
     "zero": "zero",
@@ -42,8 +42,8 @@ class Options(ModelOptions):
     """Options of this study."""
 
     prompts: int | None = None
-    """Prompts for scores and ablations: by default 512. A pretrained model gets 32, after a first
-    sweep over all of its heads on 8."""
+    """Prompts for scores and ablations: by default 512. A pretrained model then gets 10, and only
+    its leading heads are ablated exactly. Give a number to ablate every head exactly."""
     ablation: Literal["mean", "zero", "resample"] = "mean"
     """What replaces a head: its mean at each position, zero, or its value in another prompt."""
 
@@ -104,13 +104,13 @@ def study(options: Options) -> plots.Report:
     if options.ablation != "zero":
         how["reference"] = task.sample(size, seed + 1, n)
     scored = scores[scores["kind"] == kind]
-    first = FIRST_SWEEP if options.prompts is None and not subject.run else size
-    effects = report.tables["ablations"] = _sweep(subject, batch, first, scored, how, seed)
+    exact = options.prompts is not None or subject.run is not None
+    effects = report.tables["ablations"] = _sweep(subject, batch, exact, scores, kind, how, seed)
     both = effects.merge(scored, on=["layer", "head"], suffixes=("", "_score"))
     ranked = both.sort_values("score", ascending=False, ignore_index=True)
     if kind == "induction":
         report_feeders(report, subject, batch, scores, ranked.iloc[0], how)
-    _ablations(report, ranked, _roles(scores) | roles, size)
+    _ablations(report, ranked, _roles(scores) | roles, set(roles), size)
     report_together(report, subject, batch, ranked, scores, how, seed)
     _explore(report, subject, ranked.iloc[0], n, seed)
     return report
@@ -168,16 +168,27 @@ def _scores(
 
 
 def _sweep(
-    subject: Subject, batch: Batch, first: int, scored: pd.DataFrame, how: dict[str, Any], seed: int
+    subject: Subject,
+    batch: Batch,
+    exact: bool,
+    scores: pd.DataFrame,
+    kind: str,
+    how: dict[str, Any],
+    seed: int,
 ) -> pd.DataFrame:
-    """Ablate every head on the `first` prompts, and those that lead in score or effect on all."""
-    table = hooks.ablation_sweep(subject.model, batch[:first], seed=seed, **how)
-    table = table.assign(prompts=first)
-    if first == len(batch):
+    """Ablate every head, or estimate each one's effect and ablate those that lead in it or in a score."""
+    sweep = partial(hooks.ablation_sweep, subject.model, batch, seed=seed, **how)
+    table = sweep(exact=exact).assign(prompts=len(batch), exact=exact)
+    if exact:
         return table
-    leaders = {*heads_of(scored.nlargest(5, "score")), *heads_of(table.nlargest(3, "effect"))}
-    again = hooks.ablation_sweep(subject.model, batch, heads=sorted(leaders), seed=seed, **how)
-    both = pd.concat([again.assign(prompts=len(batch)), table]).drop_duplicates(["layer", "head"])
+    strong = scores[(scores["score"] >= STRONG) & (scores["kind"] != "copying")]
+    leaders = {
+        *heads_of(scores[scores["kind"] == kind].nlargest(5, "score")),
+        *heads_of(strong.sort_values("score").groupby("kind").tail(2)),
+        *heads_of(table.nlargest(LEADING_ESTIMATES, "effect")),
+    }
+    again = sweep(heads=sorted(leaders)).assign(prompts=len(batch), exact=True)
+    both = pd.concat([again, table]).drop_duplicates(["layer", "head"])
     return both.sort_values(["layer", "head"], ignore_index=True)
 
 
@@ -191,10 +202,10 @@ def _roles(scores: pd.DataFrame) -> dict[str, str]:
 
 
 def _ablations(
-    report: plots.Report, ranked: pd.DataFrame, roles: dict[str, str], prompts: int
+    report: plots.Report, ranked: pd.DataFrame, roles: dict[str, str], told: set[str], prompts: int
 ) -> None:
     """Set each head's score beside its effect. `ranked` has the heads by falling score."""
-    full, first = ranked[ranked["prompts"] == prompts], ranked["prompts"].min()
+    full = ranked[ranked["exact"]]
     best, costly = ranked.iloc[0], full.loc[full["effect"].idxmax()]
     score = score_name(best["kind"])
     weak = "" if best["score"] >= STRONG else ", which is weak"
@@ -220,14 +231,19 @@ def _ablations(
     )
     report.section(
         "Does the model need them?",
-        f"Each head's {score} against the rise in error when it alone is ablated, on {first:,} prompts. "
-        + f"The {len(full)} heads that lead in score or effect were then measured on {prompts}, and "
-        "only they are named in the findings. "
-        * bool(first < prompts)
+        f"Each head's {score} against the rise in error when it alone is ablated, on {prompts:,} prompts. "
+        + f"Only the {len(full)} heads that lead in score or effect were ablated, and only they are "
+        "named in the findings. The other effects are estimated from the gradient. "
+        * (len(full) < len(ranked))
         + "A head can matter without a high score, because it does another part of the work.",
         plots.head_scatter(ranked).update_layout(xaxis_title=score, yaxis_title="rise in error"),
     )
-    shown = named_heads(top).rename(columns={"score": score, "effect": "rise in error"})
+    costliest = full.nlargest(3, "effect")
+    named = ranked[
+        ranked.index.isin([*top.index, *costliest.index])
+        | ranked.apply(head_name, axis=1).isin(told)
+    ]
+    shown = named_heads(named).rename(columns={"score": score, "effect": "rise in error"})
     report.show(shown[["head", score, "chance", "rise in error", "low", "high"]], printed=True)
 
 

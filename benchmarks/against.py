@@ -41,7 +41,18 @@ clean, corrupt = (
      ("store", "park", "beach", "market")] for name in ("John", "Mary")
 )
 """
-WORK = {"step": STEP, "patch": REGRESSION + PATCH, "patch-gpt2": GPT2 + PATCH}
+STUDY = """
+import importlib
+study = importlib.import_module("analyses.{}")
+work, warm, calls, numbers = lambda: study.analyse({}), lambda: None, 1, lambda _: []
+"""
+WORK = {
+    "algorithms": STUDY.format("algorithms", "n=16"),
+    "gpt2": STUDY.format("induction_heads", "'gpt2'"),
+    "step": STEP,
+    "patch": REGRESSION + PATCH,
+    "patch-gpt2": GPT2 + PATCH,
+}
 WORKER = """
 import json, sys, time, torch, cfinterp, cfinterp.models
 from cfinterp import hooks
@@ -58,7 +69,7 @@ for _ in sys.stdin:
 
 def main(
     other: tyro.conf.Positional[Path],
-    work: Literal["step", "patch", "patch-gpt2"] = "step",
+    work: Literal["step", "patch", "patch-gpt2", "algorithms", "gpt2"] = "step",
     preset: str = "regression-quick",
     precision: str = "auto",
     rounds: int | None = None,
@@ -68,10 +79,11 @@ def main(
     Args:
         other: The root of the other checkout, as `git worktree add` makes it.
         work: A training step; patching each head of the regression run at the index and the query,
-            on 256 prompts of 35 examples; or patching each head of GPT-2 at the last token.
+            on 256 prompts of 35 examples; or patching each head of GPT-2 at the last token;
+            `analyses.algorithms --n 16`; or `analyses.induction_heads --model gpt2`.
         preset: What to train.
         precision: The preset's precision.
-        rounds: The turns that each checkout takes: by default 60 for steps, and 3 for patching.
+        rounds: The turns that each checkout takes: by default 60 for steps, and else 3.
     """
     if not (other / "cfinterp").is_dir():
         sys.exit(f"{other} is not a checkout of cfinterp.")

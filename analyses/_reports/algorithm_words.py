@@ -33,6 +33,8 @@ CHECKING = (
 )
 CHECK_COLUMNS = {
     "isolation": "How the subspace's score compares with that of swapping its whole site.",
+    "transmitted": "How much of the variable's effect appears when the whole site is swapped. "
+    "Under 0.25 the subspace drives a pathway that the model does not use, and does not count.",
     "hypothesis": "The share of the subspace's effect that the variable predicts.",
     "explained": "The share that the equation predicts.",
     "lead": "The second share minus the first.",

@@ -20,10 +20,22 @@ from cfinterp.stats import estimate, ratio_interval
 
 NEAR_MISS = 0.05
 """What the interval of the equation's lead must exceed."""
+DORMANT = 0.25
+"""Below this share of the variable's effect in the whole site's swap, the model does not use it."""
 NO_BETTER, FAR_BETTER = 0.02, 0.5
 """How far a subspace's score is above that of its whole site."""
 COLUMNS = [
-    *("algorithm", "variable", "score", "whole_site", "isolation", "hypothesis", "explained"),
+    *(
+        "algorithm",
+        "variable",
+        "score",
+        "whole_site",
+        "isolation",
+        "transmitted",
+        "sites",
+        "hypothesis",
+        "explained",
+    ),
     *("lead", "low", "high", "near_miss", "equation"),
 ]
 
@@ -45,6 +57,7 @@ def check_subspaces(
         )
         names = {"algorithm": variable.algorithm, "variable": variable.name}
         figures = {"score": alignment.score.value, "whole_site": whole, "isolation": isolation}
+        figures["sites"] = len(alignment.sites)
         rows.append(names | figures | seen.get(id(alignment.bases), {"near_miss": False}))
     return pd.DataFrame(rows, columns=COLUMNS).astype({"near_miss": bool})
 
@@ -55,7 +68,8 @@ class _Rival:
     def __init__(self, design: Design, search: Search) -> None:
         self._seed, self._size = design.recipe.seed, len(search.scoring.rows)
         enough = -(-self._size * len(search.fitting) // len(search.fitting.rows)) + 1
-        self._parts = [*itertools.islice(search.fitting, enough), *search.scoring]
+        self._scoring = list(search.scoring)
+        self._parts = [*itertools.islice(search.fitting, enough), *self._scoring]
         self._rows = self._halves(torch.cat([part.rows for part in self._parts]))
         base, source = (
             b[self._rows.to(b.inputs.device)]
@@ -84,7 +98,9 @@ class _Rival:
         before = self._halves(torch.cat([read(p.replay.outputs, p.rows) for p in self._parts]))
         after = self._halves(torch.cat([read(p.run(swaps)[0], p.rows) for p in self._parts]))
         wanted, scored = objective.wanted.cpu()[self._rows], slice(self._size, None)
+        extra = {}
         if objective.real:
+            extra["transmitted"] = self._transmitted(objective, found)
             scales = objective.scales.cpu().double()
             accounts = [part.account(part.pick(before), part.pick(after)) for part in self._outputs]
             change, wanted = (after - before)[scored].double(), wanted[scored] * scales
@@ -106,13 +122,26 @@ class _Rival:
         if not total.any():
             return {"near_miss": False}
         lead = estimate(ratio_interval(missed - errors, total, self._seed))
-        return {
+        return extra | {
             "hypothesis": float(1 - missed.sum() / total.sum()),
             "explained": float(1 - errors.sum() / total.sum()),
             **dict(zip(("lead", "low", "high"), lead, strict=True)),
             "near_miss": lead.low > NEAR_MISS,
             "equation": "; ".join(map(str, accounts)),
         }
+
+    def _transmitted(self, objective: Objective, found: Alignment) -> float:
+        """The slope of the whole site's effect on the variable's.
+
+        A subspace can join a direction that holds the variable to one that moves the output, although
+        the model never does (Makelov et al. 2023). The whole site's swap then lacks the effect.
+        """
+        whole, products = [Swap(site, None) for site in found.sites], []
+        for part in self._scoring:
+            change = (part.run(whole)[0] - part.replay.outputs) / objective.scales
+            wanted = objective.wanted[part.rows]
+            products.append(torch.stack([(change * wanted).sum(), wanted.square().sum()]))
+        return float(torch.div(*torch.stack(products).sum(0)))
 
     def _halves(self, values: Tensor) -> Tensor:
         return torch.cat([values[: self._size], values[-self._size :]]).cpu()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from cfinterp.experiments.algorithms.near_misses import DORMANT
 from cfinterp.experiments.algorithms.outputs import Outputs
 from cfinterp.experiments.algorithms.rivals import own_variables
 from cfinterp.experiments.algorithms.survey import Design, Survey, Variable
@@ -14,7 +15,7 @@ _ISOLATION = {
     "no better": " The subspace does no better than swapping its whole site for {}, so the swaps "
     "locate the variable without isolating it.",
     "far better": " The subspace does far better than its whole site for {}: the site holds much "
-    "else, or the subspace drives a pathway that the model does not use.",
+    "else, or the subspace partly drives a pathway that the model does not use.",
 }
 
 
@@ -70,10 +71,12 @@ class Evidence:
         rivals = [other for other in self.design.algorithms if other not in {name, *self.lost}]
         own = [v.name for v in own_variables(self.first, name, rivals) if v not in self.renamed]
         found = checks[checks["algorithm"] == name]
-        telling = found[found["variable"].isin(own)]
+        telling = found[found["variable"].isin(own) & ~(found["transmitted"] < DORMANT)]
         if telling.empty:
-            return Standing("no evidence", self._nothing_telling(name, list(found["variable"])))
-        for miss in telling[telling["near_miss"]].itertuples():
+            return Standing("no evidence", self._nothing_telling(name, found))
+        # A fit across sites is rougher, so it is judged only where there is no other.
+        judged = telling[telling["sites"] == 1] if (telling["sites"] == 1).any() else telling
+        for miss in judged[judged["near_miss"]].itertuples():
             return Standing(
                 "behind",
                 f"It is a near miss. The subspace found for {miss.variable} carries {miss.equation}, "
@@ -91,15 +94,18 @@ class Evidence:
                 reason += text.format(", ".join(own))
         return Standing("supported", reason)
 
-    def _nothing_telling(self, name: str, found: Sequence[str]) -> str:
+    def _nothing_telling(self, name: str, found: pd.DataFrame) -> str:
         causes = [
-            f"{variable} only renames its inputs"
-            if Variable(name, variable) in self.renamed
-            else f"its rivals have {variable} too"
-            for variable in found
+            f"{row.variable} only renames its inputs"
+            if Variable(name, row.variable) in self.renamed
+            else f"a swap of the whole site has only {row.transmitted:z.2f} of the effect of "
+            f"{row.variable}, so its subspace drives a pathway that the model does not use"
+            if row.transmitted < DORMANT
+            else f"its rivals have {row.variable} too"
+            for row in found.itertuples()
         ]
         if causes:
-            return f"What is found does not set it apart: {'; '.join(causes)}."
+            return f"What is found does not count for it: {'; '.join(causes)}."
         return "None of its variables is found at the sites that were searched."
 
 

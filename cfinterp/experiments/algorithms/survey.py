@@ -177,7 +177,7 @@ def survey_spread(
 ) -> dict[Variable, Alignment]:
     """Fit each variable at all the sites at once, then keep the sites that it needs."""
     search = search.following(
-        search.recipe._replace(steps=3 * search.recipe.steps, lr=0.4, method="refined")
+        search.recipe._replace(steps=4 * search.recipe.steps, lr=0.25, method="refined")
     )
     same_as = _equivalents(search, variables)
     wanted = [(str(variable), rank) for variable in dict.fromkeys(same_as.values())]

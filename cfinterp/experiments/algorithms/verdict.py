@@ -132,7 +132,7 @@ def compare_algorithms(
         pairs: The pairs of prompts for each kind of source; by default 3072, 768 if quick,
             and 512 for a pretrained model.
         steps: The steps of each fit that is trained through the model; by default 30, and twice
-            that for classes. A fit across sites takes three times as many.
+            that for classes. A fit across sites takes four times as many.
         seed: Seeds the prompts, the fits and the intervals.
 
     Returns:

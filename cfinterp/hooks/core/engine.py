@@ -139,6 +139,7 @@ class Replay:
         totals: Callable[[Tensor], Sequence[Tensor]],
         sites: Sequence[Site],
         cell: Cell = (),
+        first: int | None = None,
     ) -> list[list[Tensor]]:
         """The gradient at every site of each number in `totals(outputs)`, under the cell.
 
@@ -153,7 +154,7 @@ class Replay:
 
         taps = [Intervention(site, partial(nudge, index)) for index, site in enumerate(sites)]
         with torch.inference_mode(False), torch.enable_grad():
-            numbers = totals(self.rerun([*cell, *taps], grad=True))
+            numbers = totals(self.rerun([*cell, *taps], first, grad=True))
             require(
                 all(number.requires_grad for number in numbers),
                 "This method needs a metric with a gradient, such as `metrics.logit_diff`. If yours "
@@ -164,6 +165,26 @@ class Replay:
                 list(torch.autograd.grad(number, inputs, retain_graph=True, materialize_grads=True))
                 for number in numbers
             ]
+
+    def slopes(
+        self, cells: Sequence[Cell], metric: Callable[[Tensor], Tensor]
+    ) -> Float[Tensor, "batch cell"]:
+        """Each cell's effect on the metric to first order: the gradient times the change that it makes."""
+        listed, moves = [each for cell in cells for each in cell], dict[int, Tensor]()
+
+        def note(index: int, old: Tensor, chunk: Batch) -> Tensor:
+            moves[index] = (listed[index].change(old.detach(), chunk) - old).detach()
+            return old
+
+        noting = [Intervention(each.site, partial(note, i)) for i, each in enumerate(listed)]
+        sites = [each.site for each in listed]
+        [gradients] = self.gradients(
+            lambda outputs: [metric(outputs).sum()], sites, noting, first=0
+        )
+        own = torch.stack(
+            [(g * moves[i]).reshape(len(g), -1).sum(1) for i, g in enumerate(gradients)], 1
+        )
+        return torch.stack([part.sum(1) for part in own.split(list(map(len, cells)), 1)], 1)
 
     def measure(
         self,

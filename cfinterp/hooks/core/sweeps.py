@@ -20,6 +20,7 @@ Advance = Callable[[float], Any]
 
 PROGRESS_AFTER = 3.0
 """The seconds that a sweep runs before it shows a progress bar."""
+GRADIENT_BYTES = 2**30
 
 
 @contextlib.contextmanager
@@ -55,6 +56,27 @@ def sweep(
             measure = partial(metrics.measure, metric, batch=with_clean(chunk, replay.outputs))
             intact.append(measure(replay.outputs))
             changed.append(replay.measure(cells, measure, advance))
+    return torch.cat(intact), torch.cat(changed)
+
+
+def estimate(
+    adapter: Adapter,
+    batch: Batch,
+    cells: Sequence[Cell],
+    metric: metrics.Metric,
+    what: str,
+    max_bytes: int | None = None,
+) -> tuple[Float[Tensor, " batch"], Float[Tensor, "batch cell"]]:
+    """`sweep` to first order, from one backward pass, however many cells there are."""
+    intact, changed = [], []
+    budget = max_bytes or GRADIENT_BYTES // adapter.n_layers  # every layer's pass is kept
+    with progress(what, len(batch)) as advance:
+        for chunk in adapter.chunks(batch, budget):
+            replay = Replay(adapter, chunk, max_bytes=budget)
+            measure = partial(metrics.measure, metric, batch=with_clean(chunk, replay.outputs))
+            intact.append(measure(replay.outputs))
+            changed.append(intact[-1][:, None] + replay.slopes(cells, measure))
+            advance(len(chunk))
     return torch.cat(intact), torch.cat(changed)
 
 

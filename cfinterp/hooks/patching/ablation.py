@@ -27,7 +27,7 @@ from cfinterp.hooks.core.sites import (
     check_sites,
     index_pairs,
 )
-from cfinterp.hooks.core.sweeps import sweep
+from cfinterp.hooks.core.sweeps import estimate, sweep
 from cfinterp.models import Adapter, Model
 from cfinterp.models.hooking import Key
 from cfinterp.models.prompts import Prompts
@@ -190,6 +190,7 @@ def ablation_sweep(
     by_position: bool = False,
     attention_mask: Shaped[Tensor, "..."] | None = None,
     max_bytes: int | None = None,
+    exact: bool = True,
     seed: int = 0,
 ) -> pd.DataFrame:
     """Ablate each component in turn, and measure the change in a metric.
@@ -209,6 +210,8 @@ def ablation_sweep(
         by_position: As in `ablate`.
         attention_mask: For token ids, 0 at padding.
         max_bytes: About how much memory one layer of a pass may take.
+        exact: With False, estimate every effect from the gradient, in one backward pass. That finds
+            the components worth ablating, and understates large effects.
         seed: Seeds the intervals.
 
     Returns:
@@ -259,7 +262,8 @@ def ablation_sweep(
         elif positions is not None and adapter.is_causal:
             _require_a_later_target(prompts, positions)
     ablations = [list(map(replacements.at, cell)) for cell in cells]
-    intact, ablated = sweep(adapter, prompts, ablations, metric, "Ablating", max_bytes)
+    measure, doing = (sweep, "Ablating") if exact else (estimate, "Estimating")
+    intact, ablated = measure(adapter, prompts, ablations, metric, doing, max_bytes)
     scored = ((prompts.total_weights > 0) | (not built_in)).to(intact.device)
     require(scored.any(), "No prompt has a target to score. Give longer prompts, or a metric.")
     rises = (ablated - intact[:, None])[scored]
