@@ -28,8 +28,9 @@ from cfinterp.models import Adapter
 from cfinterp.tasks import Batch, Regression
 from cfinterp.training import error_table, spread_sizes
 
-PRETRAINED_PROMPTS, LEADING_ESTIMATES = 10, 12
-"""A pretrained model's prompts by default, and the heads that their estimates get ablated exactly."""
+PRETRAINED_PROMPTS, SCREENING, LEADING_ESTIMATES = 32, 8, 12
+"""A pretrained model's prompts by default, those of them on which its heads are screened, and the
+heads that their estimates get ablated exactly."""
 REPLACEMENTS = {
     "mean": "its mean over other prompts, at each position",
     "zero": "zero",
@@ -42,7 +43,7 @@ class Options(ModelOptions):
     """Options of this study."""
 
     prompts: int | None = None
-    """Prompts for scores and ablations: by default 512. A pretrained model then gets 10, and only
+    """Prompts for scores and ablations: by default 512. A pretrained model then gets 32, and only
     its leading heads are ablated exactly. Give a number to ablate every head exactly."""
     ablation: Literal["mean", "zero", "resample"] = "mean"
     """What replaces a head: its mean at each position, zero, or its value in another prompt."""
@@ -119,7 +120,7 @@ def study(options: Options) -> plots.Report:
 def _behaviour(report: plots.Report, subject: Subject, n: int, size: int, seed: int) -> None:
     task, predictor = subject.task, partial(hooks.predict, subject.model)
     figures = task.evaluate(predictor, subject.size(3072, size), seed, n)
-    each = subject.size(1024, size)
+    each = subject.size(1024, min(size, SCREENING))
     errors = report.tables["errors"] = error_table(predictor, task, spread_sizes(task), each, seed)
     report_behaviour(report, figures, n)
     report.results |= {"n": n, **figures}
@@ -177,18 +178,30 @@ def _sweep(
     seed: int,
 ) -> pd.DataFrame:
     """Ablate every head, or estimate each one's effect and ablate those that lead in it or in a score."""
-    sweep = partial(hooks.ablation_sweep, subject.model, batch, seed=seed, **how)
-    table = sweep(exact=exact).assign(prompts=len(batch), exact=exact)
+
+    def sweep(size: int, exact: bool, heads: set[tuple[int, int]] | None = None) -> pd.DataFrame:
+        own = how | {name: how[name][:size] for name in {"reference"} & set(how)}
+        table = hooks.ablation_sweep(
+            subject.model,
+            batch[:size],
+            heads=heads and sorted(heads),
+            exact=exact,
+            seed=seed,
+            **own,
+        )
+        return table.assign(prompts=size, exact=exact)
+
     if exact:
-        return table
+        return sweep(len(batch), True)
+    estimates, ranked = sweep(SCREENING, False), scores[scores["kind"] == kind].nlargest(5, "score")
     strong = scores[(scores["score"] >= STRONG) & (scores["kind"] != "copying")]
-    leaders = {
-        *heads_of(scores[scores["kind"] == kind].nlargest(5, "score")),
-        *heads_of(strong.sort_values("score").groupby("kind").tail(2)),
-        *heads_of(table.nlargest(LEADING_ESTIMATES, "effect")),
-    }
-    again = sweep(heads=sorted(leaders)).assign(prompts=len(batch), exact=True)
-    both = pd.concat([again, table]).drop_duplicates(["layer", "head"])
+    leaders = [ranked, strong.sort_values("score").groupby("kind").tail(3)]
+    leaders.append(estimates.nlargest(LEADING_ESTIMATES, "effect"))
+    screened = sweep(SCREENING, True, {head for table in leaders for head in heads_of(table)})
+    named = sweep(
+        len(batch), True, {*heads_of(ranked[:1]), *heads_of(screened.nlargest(2, "effect"))}
+    )
+    both = pd.concat([named, screened, estimates]).drop_duplicates(["layer", "head"])
     return both.sort_values(["layer", "head"], ignore_index=True)
 
 
@@ -206,7 +219,7 @@ def _ablations(
 ) -> None:
     """Set each head's score beside its effect. `ranked` has the heads by falling score."""
     full = ranked[ranked["exact"]]
-    best, costly = ranked.iloc[0], full.loc[full["effect"].idxmax()]
+    best, costly = ranked.iloc[0], ranked.loc[full.query("prompts == @prompts")["effect"].idxmax()]
     score = score_name(best["kind"])
     weak = "" if best["score"] >= STRONG else ", which is weak"
     need = (
@@ -232,8 +245,8 @@ def _ablations(
     report.section(
         "Does the model need them?",
         f"Each head's {score} against the rise in error when it alone is ablated, on {prompts:,} prompts. "
-        + f"Only the {len(full)} heads that lead in score or effect were ablated, and only they are "
-        "named in the findings. The other effects are estimated from the gradient. "
+        + f"Only the {len(full)} heads that lead in score or estimate were ablated: on {SCREENING} "
+        "prompts, unless the findings name them. The other effects are estimated from the gradient. "
         * (len(full) < len(ranked))
         + "A head can matter without a high score, because it does another part of the work.",
         plots.head_scatter(ranked).update_layout(xaxis_title=score, yaxis_title="rise in error"),
@@ -244,7 +257,8 @@ def _ablations(
         | ranked.apply(head_name, axis=1).isin(told)
     ]
     shown = named_heads(named).rename(columns={"score": score, "effect": "rise in error"})
-    report.show(shown[["head", score, "chance", "rise in error", "low", "high"]], printed=True)
+    columns = ["head", score, "chance", "rise in error", "low", "high"]
+    report.show(shown[columns + ["prompts"] * (len(full) < len(ranked))], printed=True)
 
 
 def _explore(report: plots.Report, subject: Subject, best: pd.Series, n: int, seed: int) -> None:

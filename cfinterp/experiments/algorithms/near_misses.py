@@ -75,14 +75,18 @@ class _Rival:
             b[self._rows.to(b.inputs.device)]
             for b in (search.pairs[0].base, search.pairs[0].source)
         )
-        graphs = quantity_graphs(design.task) or design.algorithms
         assert base.targets is not None
         if base.targets.is_floating_point():
-            channels = base.targets.shape[1]
+            channels, graphs = (
+                base.targets.shape[1],
+                quantity_graphs(design.task) or design.algorithms,
+            )
             terms = candidate_terms(graphs, base, source, channels, classes=False)
             self._outputs = real_parts(terms, channels, False, self._seed)
         else:
-            self._sets = VariableSets(design.task, graphs, base, source)
+            self._sets = VariableSets(
+                design.task, design.task.algorithms or design.algorithms, base, source
+            )
 
     def against(self, objective: Objective, found: Alignment) -> dict[str, Any]:
         """Compare the two accounts of the subspace's swaps, on the same held-out pairs."""

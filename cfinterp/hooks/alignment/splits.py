@@ -42,8 +42,9 @@ def three_parts(batches: Sequence[Batch], order: Int[Tensor, " rows"]) -> tuple[
     ends = torch.tensor(
         [[numbers.setdefault(k, len(numbers)) for k in prompt_keys(b)] for b in batches]
     )
-    base, source = ends[:, order].numpy()
-    links = coo_array((np.ones(len(order)), (base, source)), shape=(len(numbers),) * 2)
+    base, *sources = ends[:, order].numpy()
+    joined = np.tile(base, len(sources)), np.concatenate(sources)
+    links = coo_array((np.ones(len(joined[0])), joined), shape=(len(numbers),) * 2)
     groups = connected_components(links, directed=False)[1][base]
     sizes, scored, total = np.bincount(groups), set(), 0
     for group in dict.fromkeys(groups[::-1].tolist()):
