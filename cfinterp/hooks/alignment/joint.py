@@ -16,7 +16,7 @@ from cfinterp.hooks.alignment.fitting import (
 )
 from cfinterp.hooks.alignment.objective import TOP_TOKEN, Objective, Scoring
 from cfinterp.hooks.alignment.result import Alignment
-from cfinterp.hooks.alignment.splits import FEWEST_PAIRS, distinct_rows, warn_of_reuse
+from cfinterp.hooks.alignment.splits import FEWEST_PAIRS, distinct_rows, three_parts
 from cfinterp.hooks.core.sites import check_site
 from cfinterp.hooks.core.swapping import Minibatches, Swap
 from cfinterp.models import Adapter, Model
@@ -106,9 +106,8 @@ class Swapper:
                 len(rows) >= FEWEST_PAIRS,
                 f"Refitting needs at least {FEWEST_PAIRS} different pairs.",
             )
-            seen, rows = rows.tensor_split([3 * len(rows) // 4])
-            warn_of_reuse([swaps.base, *sources.values()], seen, rows)
-            self._fitting = parts(seen, BATCH_SIZE)
+            *seen, rows = three_parts([swaps.base, *sources.values()], rows)
+            self._fitting = parts(torch.cat(seen), BATCH_SIZE)
         require(
             self._objective.changed.cpu()[rows].any(),
             "These swaps change no answer, so nothing can be scored.",

@@ -53,13 +53,13 @@ def three_parts(batches: Sequence[Batch], order: Int[Tensor, " rows"]) -> tuple[
             total += sizes[group]
     if sizes.max() == 1 or total < len(order) / 8:
         parts = order.tensor_split([5 * len(order) // 8, 3 * len(order) // 4])
-        warn_of_reuse(batches, parts[0], parts[2])
+        _warn_of_reuse(batches, parts[0], parts[2])
         return tuple(parts)
     apart = torch.from_numpy(np.isin(groups, list(scored)))
     return *order[~apart].tensor_split([5 * (len(order) - int(total)) // 6]), order[apart]
 
 
-def warn_of_reuse(
+def _warn_of_reuse(
     batches: Sequence[Batch], fitted: Int[Tensor, " fitted"], scored: Int[Tensor, " scored"]
 ) -> None:
     """A subspace can learn each prompt's value by heart, and score well on new pairings of them."""
