@@ -1,0 +1,86 @@
+"""Each way in which a wrong hypothesis must fail, beside the true one that must pass."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import cfinterp
+from benchmarks.verdicts import hypotheses
+from cfinterp import causal, experiments, hooks, tasks
+
+
+@pytest.fixture(scope="module")
+def run():
+    return cfinterp.load("regression")
+
+
+@pytest.mark.parametrize(
+    ("label", "position", "standing", "words"),
+    [
+        ("noise alone", "index", "supported", "holds v"),
+        ("plus a sine of the query", "index", "behind", "near miss"),
+        ("a sine of the index", "index", "no evidence", "does not use"),
+        ("x_cf", "query", "no evidence", "only renames"),
+        ("ignores the query", "index", "ruled out", "does not give its answers"),
+        ("doubles the variable", "index", "ruled out", "more accurate"),
+    ],
+)
+def test_a_lone_hypothesis_gets_its_reason(run, label, position, standing, words):
+    graph = next(graph for _, name, graph in hypotheses(run, "regression") if name == label)
+    verdict = experiments.compare_algorithms(
+        run, {"h": graph}, n=16, quick=True, positions=[position]
+    )
+    assert (verdict.standing["h"], words in verdict.reasons["h"]) == (standing, True), verdict
+
+
+def test_a_model_at_chance_supports_nothing(run):
+    verdict = experiments.compare_algorithms(run.untrained(), n=4, quick=True, pairs=256)
+    assert set(verdict.standing.values()) == {"no evidence"} and not verdict.does_task
+    assert all("cannot do the task" in reason for reason in verdict.reasons.values())
+
+
+def test_an_oracle_does_not_lose_to_an_estimator(own_registry):
+    @dataclass(frozen=True)
+    class Gaussian(causal.Distribution):
+        def quantile(self, level):
+            return causal.Normal().quantile(level)
+
+    run = cfinterp.load("mediator")
+    world = run.task.graph.intervene(u_m=Gaussian(), u_y=Gaussian())
+    roles = {"observed": ["x", "m", "y"], "intervene": "x", "outcome": "y"}
+    same = run.with_task(tasks.from_graph("same", world, **roles, values=causal.Normal(0, 2)))
+    verdict = experiments.compare_algorithms(same, quick=True, positions=["query"])
+    assert verdict.outputs.set_index("algorithm")["oracle"].to_dict() == {
+        "abduct": True,
+        "ignores_graph": False,
+    }
+    assert (
+        verdict.standing["abduct"] != "ruled out"
+        and verdict.standing["ignores_graph"] != "supported"
+    ), verdict
+
+
+def test_the_linear_search_matches_the_trained_one(run):
+    pairs = causal.swaps(run.task, "abduct", "noise", 1024, n=8, hold=["theta"])
+    sites = [hooks.Site("resid_post", layer, "index") for layer in (1, 2)]
+    linear = hooks.align_sweep(run.model, pairs, sites, [1], method="linear")
+    trained = hooks.align_sweep(run.model, pairs, sites, [1], steps=60, controls=False)
+    assert linear.table["score"].tolist() == pytest.approx(
+        trained.table["score"].tolist(), abs=0.04
+    )
+    assert linear.table[["untrained", "shuffled"]].max().max() < 0.1
+
+
+def test_a_gradient_estimates_a_small_ablation(run):
+    """With a linear metric at the last MLP, only the final normalisation is not linear."""
+    batch, how = run.task.sample(32, n=8), {"neurons": [(3, i) for i in range(12)]}
+    exact, estimated = (
+        torch.tensor(
+            hooks.ablation_sweep(run.model, batch, lambda out, _: out[:, 0], exact=e, **how)[
+                "effect"
+            ].values
+        )
+        for e in (True, False)
+    )
+    assert (exact - estimated).norm() < 0.1 * exact.norm()
