@@ -221,3 +221,8 @@ def open_report(browser):
     yield visit
     context.close()
     assert not faults
+
+
+@pytest.fixture(scope="module")
+def gpt2(download):
+    return download("gpt2")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from cfinterp.errors import require
 from cfinterp.tasks import Task
 from cfinterp.training import Run
@@ -13,7 +15,7 @@ def model_and_task(run: Run | Any, task: Task | None) -> tuple[Any, Task]:
         run = run if task is None else run.with_task(task)
         return run.model, run.task
     require(
-        hasattr(run, "hook_dict"),
+        isinstance(run, torch.nn.Module),
         f"Pass a run, from cfinterp.load, or a TransformerLens model; {type(run).__name__} is neither.",
     )
     require(

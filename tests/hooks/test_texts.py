@@ -18,11 +18,6 @@ def lens(pretrained):
     return pretrained("gpt2")
 
 
-@pytest.fixture(scope="module")
-def gpt2(download):
-    return download("gpt2")
-
-
 def test_each_prompt_is_read_at_its_own_end_by_every_tool(lens):
     pairs = hooks.text_pairs(lens, CLEAN, CORRUPT, ANSWERS, WRONG)
     ids = lens.tokenizer.convert_tokens_to_ids

@@ -73,11 +73,14 @@ class Outputs:
             first, second = sorted(pair, key=lambda name: -float(near[name].sum()))
             score, rival = (float(near[name].sum() / gap.sum()) for name in (first, second))
             lead = estimate(ratio_interval(near[first] - near[second], gap, self._seed))
-            # A model that is far from both answers says nothing by being nearer to one, and every
-            # estimator is nearer to another estimator than to an oracle.
-            fair = score > 0 and (first in self._oracles or second not in self._oracles)
-            outcome = outcome_of(lead, rival_found=False) if fair else "undecided"
-            yield comparison(first, second, "outputs", score, rival, lead, outcome)
+            # A model that is far from both answers says nothing by being nearer to one.
+            outcome = outcome_of(lead, rival_found=False) if score > 0 else "undecided"
+            yield self.fair(comparison(first, second, "outputs", score, rival, lead, outcome))
+
+    def fair(self, test: dict[str, Any]) -> dict[str, Any]:
+        """The test, unless an oracle loses it to an estimator, which any model is nearer to."""
+        unfair = test["rival"] in self._oracles and test["algorithm"] not in self._oracles
+        return test | {"outcome": "undecided"} if unfair else test
 
     def _row(self, name: str, error: Tensor, model_error: Tensor) -> dict[str, Any]:
         apart = self._distance(self._given, self._answers[name])
@@ -89,7 +92,7 @@ class Outputs:
             "error": float(error.mean()),
             "model_error": float(model_error.mean()),
             "oracle": name in self._oracles,
-            "less_accurate": bool(mean_interval(error - MORE_ACCURATE * model_error)[1] > 0),
+            "less_accurate": _is_less_accurate(error, model_error),
             "other_answers": bool(agreement.high < LEAST_AGREEMENT and not excused),
         }
 
@@ -120,3 +123,10 @@ class Outputs:
         answers = answers / self._scales
         spread = (answers - answers.nanmean(0)).square().nansum()
         return bool(gap.sum() <= 1e-9 * spread + ROUNDING**2 * answers.square().nansum())
+
+
+def _is_less_accurate(error: Float[Tensor, " batch"], model_error: Float[Tensor, " batch"]) -> bool:
+    """Errors have heavy tails, so the signs of their differences may show what their mean cannot."""
+    excess = error - MORE_ACCURATE * model_error
+    clear = (mean_interval(each)[1] > 0 for each in (excess, (error - model_error).sign()))
+    return bool(excess.mean() > 0 and any(clear))

@@ -159,8 +159,9 @@ def compare_algorithms(
         MOST,
     )
     n = task.typical_n if n is None else n
-    task.check_request(pairs, n)
-    base = task.draw_base(pairs, seeded("base", seed, device=task.device), n)
+    size = usual_pairs(model, 3072, 512)  # the outputs are cheap to compare, whatever `pairs` is
+    task.check_request(max(pairs, size), n)
+    base = task.draw_base(size, seeded("base", seed, device=task.device), n)
     base = base.replace(encoding=task.spec.encoding)
     if base.targets is None:  # the first algorithm then says what is right
         base = base.replace(targets=task.answer_of(next(iter(rivals.values())), base))
@@ -192,7 +193,7 @@ def _judge(
     positions = [name for name in named_positions(base) if name in positions]
     sites, late = (stream_sites(adapter, base, own) for own in (positions, positions[-2:]))
 
-    outputs = Outputs(design, base[:1024])
+    outputs = Outputs(design, base)
     tests = list(outputs.tests())
     lost = lost_on_outputs(outputs, tests)
     closed = list(lost if outputs.does_task else design.algorithms)
@@ -202,7 +203,8 @@ def _judge(
     search = design.search(source)
     first = survey(design, search, ranks, sites, closed)
     surveys, renamed = {source: first} | others, renamed_inputs(design, base)
-    tests += swap_tests(design, surveys, [a for a in design.algorithms if a not in lost], renamed)
+    remaining = [name for name in design.algorithms if name not in lost]
+    tests += map(outputs.fair, swap_tests(design, surveys, remaining, renamed))
     comparisons = pd.DataFrame(tests, columns=COLUMNS).astype({"layer": "Int64"})
     evidence = Evidence(design, outputs, lost, first, renamed, comparisons)
     single = {variable: best_of(results) for variable, results in first.found.items()}
@@ -225,7 +227,9 @@ def _judge(
         comparisons=comparisons,
         spread=tables.spread_table(source, spread),
         joint=tables.joint_table(design, source, winners if thorough else [], best),
-        probes=tables.probe_table(design, base[:2048], first, positions[-2:] if thorough else []),
+        probes=tables.probe_table(
+            design, base[: min(2048, design.pairs)], first, positions[-2:] if thorough else []
+        ),
         subspaces={(v.algorithm, v.name): result for v, result in best.items()},
         positions=positions,
         reasons={name: each.reason for name, each in standings.items()},

@@ -10,7 +10,7 @@ from torch import Tensor
 from cfinterp.errors import InputError, require
 from cfinterp.hooks import Alignment, Site
 from cfinterp.hooks.core.positions import named_positions
-from cfinterp.hooks.core.sites import HEAD_SITES
+from cfinterp.hooks.core.sites import HEAD_SITES, check_site
 from cfinterp.hooks.core.swapping import Minibatches, Swap
 from cfinterp.hooks.core.sweeps import progress
 from cfinterp.models import Adapter
@@ -78,6 +78,8 @@ def places(adapter: Adapter, base: Batch, asked: Sequence[Asked]) -> list[Place]
                 )
             found.append(Place(tuple(Swap(site, None) for site in sites)))
     require(found, "`sites` is empty. Leave it out to explain the residual stream.")
+    for swap in (swap for place in found for swap in place.swaps):
+        check_site(adapter, swap.site)
     return found
 
 

@@ -153,7 +153,7 @@ class TemplateTask(Task):
         logits = outputs.gather(1, self._choices(batch.latents).to(outputs.device)).to(
             classes.device
         )
-        commonest = self.template.survey[self.template.answer].mode().values.item()
+        commonest = classes.cpu().mode().values.item()
         return super().evaluate(lambda _: outputs, size, seed, n) | {
             "accuracy": mean_over_reads(logits.argmax(1) == classes, batch),
             "chance": mean_over_reads(classes == commonest, batch),
