@@ -1,14 +1,13 @@
 from dataclasses import replace
 
-import pandas as pd
 import pytest
 import torch
 
 import cfinterp
 from cfinterp import InputError, causal, experiments, hooks, tasks
-from cfinterp.experiments.algorithms.rivals import _by_outputs, compare_rivals
+from cfinterp.experiments.algorithms.outputs import Outputs
+from cfinterp.experiments.algorithms.rivals import own_variables, swap_tests
 from cfinterp.experiments.algorithms.survey import Design, Survey, Variable, best_of
-from cfinterp.experiments.algorithms.verdict import _standing
 from cfinterp.hooks import Site
 from cfinterp.hooks.alignment.fitting import Recipe
 from cfinterp.stats import Estimate
@@ -91,10 +90,11 @@ def survey(scores):
 
 def outcomes(run, *surveys, **own):
     rivals = {name: run.task.algorithms[name] for name in ("abduct", "shift")} | own
-    design = Design(run, rivals, 2, 128, Recipe(1, 1, 1.0, 0), False)
-    base = causal.swaps(run.task, "abduct", "noise", 32, n=2).base
-    table = compare_rivals(design, base, dict(enumerate(map(survey, surveys))), ["index", "query"])
-    return set(table.query("outcome != 'undecided'")[["rival", "outcome"]].itertuples(False, None))
+    design = Design(run.model, run.task, None, rivals, 2, 128, Recipe(1, 1, 1.0, 0), False)
+    tests = swap_tests(
+        design, dict(enumerate(map(survey, surveys))), list(rivals), set(), ["index", "query"]
+    )
+    return {(row["rival"], row["outcome"]) for row in tests if row["outcome"] != "undecided"}
 
 
 NOISE, EXAMPLE = ("abduct", "noise"), ("shift", "example")
@@ -127,10 +127,9 @@ def test_no_outcome_counts_for_more_because_of_its_unit(random_model, run):
         task = tasks.from_graph(f"two-{unit:.0f}", world, **roles, n_max=3)
         model, pairs = random_model(task), causal.swaps(task, "shift", "example", 128)
         found = hooks.align(model, pairs, Site("resid_post", 0, "query"), steps=3, controls=False)
-        tiny = replace(run, task=task, model=model, config=cfinterp.Config(task, model.config))
         rivals = {name: task.algorithms[name] for name in ("shift", "ignores_graph")}
-        design = Design(tiny, rivals, 3, 128, Recipe(1, 1, 1.0, 0), False)
-        (by_outputs,) = _by_outputs(design, pairs.base)
+        design = Design(model, task, None, rivals, 3, 128, Recipe(1, 1, 1.0, 0), False)
+        (by_outputs,) = Outputs(design, pairs.base).tests()
         return found.score.value, by_outputs["score"], by_outputs["lead"]
 
     assert scores(1000.0) == pytest.approx(scores(1.0), rel=0.01)
@@ -176,14 +175,11 @@ def test_a_name_for_an_input_changes_no_standing(run):
 
 
 def test_what_the_real_rivals_share_supports_none_of_them(run):
-    rivals = {name: run.task.algorithms[name] for name in ("abduct", "shift", "residual")}
-    design = Design(run, rivals, 2, 128, Recipe(1, 1, 1.0, 0), False)
     slopes = {(name, "slope"): {(2, "query"): 0.9} for name in ("abduct", "shift")}
     first = survey(slopes | {NOISE: {}, EXAMPLE: {}})
     first.same_as[Variable("shift", "slope")] = Variable("abduct", "slope")
-    beaten = pd.DataFrame([{"rival": "residual", "test": "outputs", "outcome": "ruled out"}])
-    assert _standing(design, first, {}, beaten)["abduct"] == "no evidence"
-    assert _standing(design, first, {}, beaten[:0])["abduct"] == "supported"
+    assert own_variables(first, "abduct", ["shift"]) == [Variable(*NOISE)]
+    assert Variable("abduct", "slope") in own_variables(first, "abduct", ["shift", "residual"])
 
 
 def test_a_result_that_clears_its_controls_goes_before_a_higher_one():

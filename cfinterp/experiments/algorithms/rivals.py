@@ -59,7 +59,11 @@ def own_variables(survey: Survey, algorithm: str, rivals: Collection[str]) -> li
 
 
 def swap_tests(
-    design: Design, surveys: Mapping[str, Survey], names: Sequence[str], renamed: set[Variable]
+    design: Design,
+    surveys: Mapping[str, Survey],
+    names: Sequence[str],
+    renamed: set[Variable],
+    positions: Sequence[str],
 ) -> Iterator[Row]:
     """Compare each two algorithms at the deepest site that holds a variable of just one of them.
 
@@ -82,17 +86,23 @@ def swap_tests(
             continue
         site = max(first, key=lambda each: (each.site.layer, each.validation)).site
         held = list(itertools.chain(*found.values()))
+        earlier = positions[: positions.index(str(site.positions)) + 1]
         tests = [
             row | {"source": source}
             for source, survey in surveys.items()
-            if (row := _test(design, survey, site, results[source], held))
+            if (row := _test(design, survey, site, results[source], held, earlier))
         ]
         agreed = len({row["algorithm"] for row in tests if row["outcome"] != "undecided"}) < 2
         yield from (row if agreed else row | {"outcome": "undecided"} for row in tests)
 
 
 def _test(
-    design: Design, survey: Survey, site: Site, results: Sequence[_Result], held: Sequence[_Result]
+    design: Design,
+    survey: Survey,
+    site: Site,
+    results: Sequence[_Result],
+    held: Sequence[_Result],
+    earlier: Sequence[str],
 ) -> Row | None:
     """Compare each algorithm's best variable at the site, on the pairs where the two disagree."""
     here = sorted(
@@ -118,6 +128,7 @@ def _test(
         each.alignment.site == site
         or (
             each.alignment.site.layer < site.layer
+            and each.alignment.site.positions in earlier
             and (also_here or design.inputs(each.variable) <= design.inputs(ahead.variable))
         )
         for each in theirs

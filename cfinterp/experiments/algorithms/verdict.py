@@ -152,12 +152,10 @@ def compare_algorithms(
     require(kinds, "Give at least one kind of source.")
     for kind in kinds:
         require_choice("source", kind, task.sources)
-    pairs = count(
-        "pairs",
-        usual_pairs(model, 768 if quick else 3072, 512) if pairs is None else pairs,
-        FEWEST,
-        MOST,
+    pairs = (
+        usual_pairs(model, 768 if quick else 3072, 512) if pairs is None else count("pairs", pairs)
     )
+    require(FEWEST <= pairs <= MOST, f"pairs must be from {FEWEST} to {MOST:,}, not {pairs}.")
     n = task.typical_n if n is None else n
     size = usual_pairs(model, 3072, 512)  # the outputs are cheap to compare, whatever `pairs` is
     task.check_request(max(pairs, size), n)
@@ -204,13 +202,13 @@ def _judge(
     first = survey(design, search, ranks, sites, closed)
     surveys, renamed = {source: first} | others, renamed_inputs(design, base)
     remaining = [name for name in design.algorithms if name not in lost]
-    tests += map(outputs.fair, swap_tests(design, surveys, remaining, renamed))
+    tests += map(outputs.fair, swap_tests(design, surveys, remaining, renamed, positions))
     comparisons = pd.DataFrame(tests, columns=COLUMNS).astype({"layer": "Int64"})
     evidence = Evidence(design, outputs, lost, first, renamed, comparisons)
     single = {variable: best_of(results) for variable, results in first.found.items()}
     checks = check_subspaces(design, search, _found(first, single))
 
-    weak = _worth_spreading(evidence, checks, single) if thorough and outputs.does_task else []
+    weak = _worth_spreading(evidence, checks, single) if thorough else []
     writing = writing_sites(adapter, positions[-2:])
     spread = survey_spread(search, weak, writing, ranks[-1]) if weak else {}
     better = {v: r for v, r in spread.items() if r.validation > single[v].validation + 0.05}
