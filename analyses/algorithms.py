@@ -88,7 +88,10 @@ def study(options: Options) -> plots.Report:
         report.findings += found.sentences
         report.tables |= {"equations": found.sites, "terms": found.terms}
         equations.show(report, found)
-    report.findings += words.findings(verdict)
+    headline, *details = words.findings(verdict)
+    # The algorithm in two sentences and the verdict open the page.
+    report.findings.insert(2, headline)
+    report.findings += details
     for warning in words.warnings(verdict, n_layers, options.quick):
         report.warn(warning)
     names = (
@@ -146,10 +149,12 @@ def _show_verdict(
     winners: list[str | None] = [*verdict.winners] or [None]
     report.section(
         "What is computed where",
-        "Each box is a variable that is found in the residual stream after that layer, with its "
-        "score. Blue boxes and arrows make up a supported algorithm, and white boxes are other "
-        "places at which a variable is found. Boxes marked “together” reach their score only when "
-        "all of them are swapped at once.",
+        f"Each box is a variable that is found under {verdict.variables['source'].iloc[0]} sources, "
+        "with its score. Blue boxes and arrows make up a supported algorithm, and white boxes are "
+        "other places at which a variable is found. A box stands for the residual stream after that "
+        "layer. One marked “together” stands for what the layer's attention or MLP writes, and "
+        "reaches its score only when all of them are swapped at once. The stream after the last "
+        "layer is not searched, since only the read-out follows it.",
         *(_grid(verdict, n_layers, name, rivals) for name in winners),
     )
     standing = [
@@ -220,7 +225,9 @@ def _show_details(report: plots.Report, verdict: experiments.Verdict) -> None:
         report.show(verdict.checks.round(2), columns=words.CHECK_COLUMNS)
     if len(verdict.comparisons):
         report.section("Telling the rivals apart", words.COMPARING)
-        report.show(verdict.comparisons.round(2))
+        first = ["outcome", "rival", "algorithm", "lead", "low", "high"]
+        rest = [name for name in verdict.comparisons if name not in first]
+        report.show(verdict.comparisons[first + rest].round(2))
     if len(verdict.spread):
         report.section("Variables that no single site carries", words.SPREADING)
         columns = ["algorithm", "variable", "sites", "rank", *FIGURES, *CONTROLS]
@@ -237,6 +244,7 @@ def _show_details(report: plots.Report, verdict: experiments.Verdict) -> None:
         meanings = {
             "score": "The probe's result on held-out prompts, by the metric: r2 is R².",
             "control": "The same probe, fitted to shuffled labels.",
+            "untrained": "The same probe, on the model before it was trained.",
             "swap": "The score of the best swap at the same site.",
         }
         report.show(words.best_probes(verdict).round(2), columns=meanings)

@@ -106,7 +106,8 @@ def _on_task(subject: Subject, options: Options) -> plots.Report:
     size = options.prompts or subject.size(256, 8)
     fresh = task.pairs(size, options.variable, seed, n)
     search = task.pairs(max(size * 3 // 4, min(size, 8)), fresh.variable, seed + 1, n)
-    report = subject.report(f"The circuit for {fresh.variable}", f"{size} pairs of size {n}")
+    title = "The circuit for " if options.variable else "The circuits for the whole task and for "
+    report = subject.report(title + fresh.variable, f"{size} pairs of size {n}")
     report.define(TERMS)
     report.results |= {"n": n, "variable": fresh.variable}
     last = [Adapter(model).n_layers - 1]

@@ -251,6 +251,7 @@ def _ablations(
         + "A head can matter without a high score, because it does another part of the work.",
         plots.head_scatter(ranked).update_layout(xaxis_title=score, yaxis_title="rise in error"),
     )
+    report.picture = report.figures[-1]
     costliest = full.nlargest(3, "effect")
     named = ranked[
         ranked.index.isin([*top.index, *costliest.index])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import cfinterp
-from cfinterp.training import PRESETS
+from cfinterp.training import resolve_config
 from cfinterp.training.run import bundled_names
 
 ROOT = Path(__file__).parents[1]
@@ -47,7 +47,7 @@ def test_a_bundled_run_is_its_preset_and_small(name):
     if name == "regression-planted":  # scripts/plant.py fine-tunes it, with a loss of its own
         assert (run.path / "model.safetensors").stat().st_size < 1e6
     else:
-        assert run.config == PRESETS[name]
+        assert run.config == resolve_config(name)
     assert run.step == run.config.steps
     assert sum(file.stat().st_size for file in run.path.rglob("*")) < 3e6
     assert run.curves("emergence")["step"].max() == run.step

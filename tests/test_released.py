@@ -129,6 +129,12 @@ def test_a_stored_alignment_opens_whole_and_acts_the_same():
     found = alignment_at_work(hooks.Alignment.load(FIXTURES / "alignment-1.safetensors"))
     for name, expected in json.loads((FIXTURES / "alignment-1-expected.json").read_text()).items():
         own = {key: found[name][key] for key in expected} if name == "row" else found[name]
+        if name == "words":
+            assert own == expected
+            continue
+        if name == "row":
+            labels = [key for key, value in expected.items() if not isinstance(value, float)]
+            assert [own.pop(key) for key in labels] == [expected.pop(key) for key in labels]
         assert own == pytest.approx(expected, rel=1e-3, abs=1e-4, nan_ok=True), name
 
 

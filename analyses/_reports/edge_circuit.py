@@ -109,7 +109,13 @@ def edge_circuit(
             "On the clean prompts the model prefers the wrong answer. The circuit explains its "
             "response to the change, not the task."
         )
-    _draw(report, circuit.assign(score=helpful * circuit["score"]), roles, found)
+    _draw(
+        report,
+        circuit.assign(better="higher" if helpful > 0 else "lower"),
+        roles,
+        found,
+        fresh.variable,
+    )
     best = scores.head(10).drop(columns=["metric", "better"])
     inside = best.merge(circuit, how="left", indicator=True)["_merge"] == "both"
     report.paragraph(
@@ -143,6 +149,12 @@ def edge_circuit(
             line="ranking",
             references=["random"],
             log_x=True,
+        ).add_scatter(
+            x=[100 * len(circuit) / len(scores)],
+            y=[found.score.value],
+            name="the circuit",
+            mode="markers",
+            marker={"symbol": "star", "size": 14, "color": "black"},
         ),
     )
 
@@ -171,7 +183,11 @@ def measure_on_variable(
 
 
 def _draw(
-    report: plots.Report, circuit: pd.DataFrame, roles: pd.DataFrame, found: hooks.Faithfulness
+    report: plots.Report,
+    circuit: pd.DataFrame,
+    roles: pd.DataFrame,
+    found: hooks.Faithfulness,
+    variable: str,
 ) -> None:
     named = {f"a{head_name(row)}": row["role"] for _, row in roles.iterrows()}
     shown = (
@@ -182,10 +198,12 @@ def _draw(
     )
     report.section(
         "The edge circuit",
+        f"This circuit explains what changes between prompts that differ in {variable}. "
         f"EAP-IG ranks the edges on one set of pairs, and the circuit is tested on another. The metric "
         f"is {METRICS[found.metric]}. {shown} Read the graph upwards: a pale line carries a "
         "node's output past later layers, and a coloured branch enters each reader. Wider edges "
-        "score more, and dashed ones work against the behaviour. Under a head's name is its role, "
+        "score more, dashed ones work against the behaviour, and dotted ones may do either. "
+        "Under a head's name is its role, "
         "if it has one.",
         plots.circuit_graph(
             circuit,

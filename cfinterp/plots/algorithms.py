@@ -78,6 +78,7 @@ def algorithm_grid(
             arrowwidth=1.4,
             arrowhead=2,
             standoff=level * (9 + 3.4 * max(len(str(end["variable"])), len(end["note"]))),
+            startstandoff=level * (9 + 3.4 * max(len(str(start["variable"])), len(start["note"]))),
         )
     for row in rows:
         text = f"<b>{plain(row['variable'])}</b>" + f"<br>{plain(row['note'])}" * bool(row["note"])
@@ -96,7 +97,9 @@ def algorithm_grid(
         ticktext=[*(f"layer {layer}" for layer in range(n_layers)), "output"],
     )
     styled(figure, title, ROW_HEIGHT * (n_layers + 1) + 85).update_shapes(line_width=0)
-    return figure.update_layout(xaxis_title="token", margin={"t": 40 if title else 10})
+    # A fixed width keeps the boxes apart; a narrow page scrolls.
+    width = max(760, int(105 * edges[-1]) + 90)
+    return figure.update_layout(xaxis_title="token", margin={"t": 40 if title else 10}, width=width)
 
 
 def _arrows(

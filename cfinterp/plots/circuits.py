@@ -39,7 +39,9 @@ def circuit_graph(
     """Draw a circuit's strongest edges, with whatever joins them to the embedding and the output.
 
     A node's output climbs past later rows as one pale line, and a coloured branch enters each of
-    its readers. Width shows the size of the score, and a dashed branch has a negative one.
+    its readers. Width shows the size of the score, and hovering gives it. A dashed branch works
+    against the behaviour, by the column `better` if there is one. A dotted one has an interval that
+    spans zero.
 
     Args:
         edges: Rows of the table from `hooks.attribute`, such as those of `hooks.find_edges`.
@@ -88,8 +90,7 @@ def circuit_graph(
         words, colour, port = INPUTS[edge.input]
         figure.add_scatter(
             **_curve(x[start], x[end] + port, start[1], through=False),
-            line={"color": colour, "width": thickness(edge.score)}
-            | {"dash": "5px,3px" if edge.score < 0 else "solid"},
+            line={"color": colour, "width": thickness(edge.score)} | {"dash": _dash(edge)},
             text=f"{edge.source} → {edge.target} {edge.input}: {edge.score:.3g}",
             hoverinfo="text",
             legendgroup=words,
@@ -118,6 +119,13 @@ def circuit_graph(
         legend={"orientation": "h", "y": 1, "yanchor": "bottom", "x": 0.5, "xanchor": "center"},
         margin={"l": 10, "r": 10, "b": 10},
     )
+
+
+def _dash(edge: Any) -> str:
+    if getattr(edge, "low", 1) <= 0 <= getattr(edge, "high", -1):
+        return "1px,3px"
+    helpful = -1 if getattr(edge, "better", "higher") == "lower" else 1
+    return "5px,3px" if helpful * edge.score < 0 else "solid"
 
 
 def _depth(node: str) -> float:

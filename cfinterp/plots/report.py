@@ -1,12 +1,14 @@
 """A report: one HTML page that opens offline, with its tables and headline figures beside it."""
 
+import html
 import json
 import os
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -24,6 +26,8 @@ from cfinterp.replacing import Replacement
 
 Block = Callable[[Glossary], str]
 """A part of the page. It is made when the page is, so that terms can be defined at any time."""
+OPENING = 3
+"""The findings that stand on the first screen."""
 
 
 class Report:
@@ -63,7 +67,10 @@ class Report:
         """The figures of the sections, in order."""
         self.options: dict[str, Any] = {}
         """The options that the study ran with, for results.json."""
+        self.picture: go.Figure | None = None
+        """The figure beside the first three findings, which open the page; by default the first."""
         self._warnings: list[str] = []
+        self._captions: dict[int, tuple[str, str]] = {}
         self._printed: list[pd.DataFrame] = []
         self._opening: list[Block] = []
         self._body: list[Block] = []
@@ -80,7 +87,7 @@ class Report:
         return framed(self._page(), self.title)
 
     def introduce(self, text: str, *pictures: go.Figure) -> None:
-        """Open the page, above the findings, with a paragraph and small pictures side by side.
+        """Say what was measured, after the opening findings, with small pictures side by side.
 
         Args:
             text: A few sentences on the task and the question. Call again for another paragraph.
@@ -153,7 +160,13 @@ class Report:
         cells = table.astype(object).map(_cell)
         shown, words = cells.to_html(index=False, border=0), "\n".join(cells.to_numpy().flat)
         names = [str(name) for name in table.columns]
-        self._body.append(lambda glossary: shown + glossary.for_table(names, words, columns or {}))
+        self._body.append(
+            lambda glossary: (
+                shown
+                + _links("In full", self._sources(names))
+                + glossary.for_table(names, words, columns or {})
+            )
+        )
         if printed:
             self._printed.append(table)
 
@@ -242,26 +255,64 @@ class Report:
             shown, self._assets = figure._element(identifier, name), ASSETS
         else:
             shown = figure_element(figure, identifier, name)
+            self._captions[id(figure)] = self._heading, identifier
         self._body.append(lambda _: shown)
 
     def _sentences(self) -> list[str]:
         return [*self.findings, *(f"Warning: {text}" for text in self._warnings)]
 
+    def _answer(self, glossary: Glossary) -> str:
+        """The first findings with their terms, beside the one picture."""
+        first = self.findings[:OPENING]
+        words = _findings(first) + glossary.for_text("\n".join(first))
+        drawn = [each for each in self.figures if id(each) in self._captions]
+        figure = self.picture or next(iter(drawn), None)
+        if figure is None or not first:
+            return words
+        small = go.Figure(figure).update_layout(
+            height=min(figure.layout.height or 450, 600), width=None, meta=None
+        )
+        heading, identifier = self._captions.get(id(figure), ("", ""))
+        caption = f'<a href="#{identifier}">{html.escape(heading)} (explained below)</a>' * bool(
+            heading
+        )
+        picture = f'<div>{figure_element(small, "answer")}<p class="caption">{caption}</p></div>'
+        return f'<div class="answer"><div>{words}</div>{picture}</div>'
+
+    def _sources(self, names: list[str]) -> list[str]:
+        """The saved tables that have most of these columns."""
+        shared = {
+            name: len(set(names) & set(map(str, t.columns))) for name, t in self.tables.items()
+        }
+        most = max([0.6 * len(names), *shared.values()])
+        return [name for name, count in shared.items() if count == most]
+
     def _page(self) -> str:
         glossary = Glossary(self._terms, self._columns)
         made_with = ", ".join(f"{name} {number}" for name, number in self.versions().items())
-        findings = "".join(tag("li", text) for text in self.findings)
         body = [
             tag("h1", self.title),
             tag("p", self.subtitle, "subtitle"),
-            *(block(glossary) for block in self._opening),
-            f'<ul class="findings">{findings}</ul>' if findings else "",
+            self._answer(glossary),
             *(tag("p", text, "warning") for text in self._warnings),
+            *(block(glossary) for block in self._opening),
+            _findings(self.findings[OPENING:]),
             glossary.for_text("\n".join(self._sentences())),
             *(block(glossary) for block in self._body),
+            _links("All tables", self.tables),
             tag("footer", f"Brackets and bands are 95% intervals. Made with {made_with}."),
         ]
         return document(self.title, body, self._assets)
+
+
+def _findings(sentences: list[str]) -> str:
+    items = "".join(tag("li", text) for text in sentences)
+    return f'<ul class="findings">{items}</ul>' if items else ""
+
+
+def _links(label: str, tables: Iterable[str]) -> str:
+    links = [f'<a href="{quote(name)}.csv">{html.escape(name)}.csv</a>' for name in tables]
+    return f'<p class="caption">{label}: {", ".join(links)}</p>' if links else ""
 
 
 installed_versions = Report.versions

@@ -34,18 +34,19 @@ def test_the_report_on_the_planted_run(study, open_report):
     assert score["trained"] > 0.9 and abs(score["untrained"]) < 0.1
     assert result.figures["winners"] == ["shift"] and "The swaps support shift." in result.words
     assert result["joint"]["variables"].tolist() == ["slope, example"]
-    assert "example" in open_report(result.folder).inner_text("#figure-1")
+    assert "example" in open_report(result.folder).inner_text("#figure-2")
 
 
 def test_the_report_on_an_untrained_model():
     run = cfinterp.load("repeat", device="cpu").untrained()
     report = algorithms.analyse(run, prompts=128, steps=2, quick=True)
-    assert report.findings[0] == "The swaps support no algorithm at the sites searched."
+    assert report.findings[0].startswith("The model cannot do the task")
 
 
 def test_the_words_follow_the_scores():
     run = cfinterp.load("repeat", device="cpu").untrained()
     verdict = experiments.compare_algorithms(run, quick=True, pairs=128, steps=1)
+    verdict = replace(verdict, outputs=verdict.outputs.assign(other_answers=False))
     key, row = ("induction", "token"), verdict.variables.query("variable == 'token'")
     figures = {"score": 0.9, "low": 0.88, "high": 0.92}
 

@@ -5,6 +5,7 @@ import cfinterp
 from cfinterp import InputError, causal, hooks, tasks
 from cfinterp.devices import seeded
 from cfinterp.hooks import Site
+from cfinterp.hooks.alignment.splits import three_parts
 from cfinterp.hooks.core import swapping
 
 QUICK = {"steps": 3, "batch_size": 16, "controls": False}
@@ -141,8 +142,11 @@ def test_new_pairings_of_the_same_prompts_are_warned_of(noise, recwarn):
     hooks.align(model, pairs, site, **QUICK)
     assert not recwarn
     few = pairs._replace(source=pairs.source[torch.arange(48) % 4])
+    fitted, _, scored = three_parts([few.base, few.source], torch.arange(48))
+    assert len(scored) == 12 and not {*(fitted % 4).tolist()} & {*(scored % 4).tolist()}
+    one = pairs._replace(source=pairs.source[torch.zeros(48, dtype=torch.long)])
     with pytest.warns(UserWarning, match="100% of the scored pairs"):
-        hooks.align(model, few, site, **QUICK)
+        hooks.align(model, one, site, **QUICK)
     each_in_both_roles = pairs._replace(source=pairs.base[torch.arange(48).roll(1)])
     with pytest.warns(UserWarning, match="of the scored pairs"):
         hooks.align(model, each_in_both_roles, site, **QUICK)
@@ -253,7 +257,7 @@ def test_refusals(regression, noise):
     for change, words in (
         ({"rank": 17}, "16 dimensions"),
         ({"rank": 0}, "from 1"),
-        ({"steps": 0}, "1 or more"),
+        ({"steps": 0}, "at least 1"),
         ({"site": Site("resid_post", 3)}, "No layer 3"),
         ({"site": Site("resid_post", 1, "indx")}, "Did you mean 'index'"),
         ({"pairs": causal.swaps(regression[1], "residual", "means", 48)}, "too few answers"),

@@ -102,7 +102,7 @@ def alignment_table(surveys: Mapping[str, Survey]) -> pd.DataFrame:
 
 
 def probe_table(
-    design: Design, base: Batch, first: Survey, positions: Sequence[str]
+    design: Design, base: Batch, first: Survey, positions: Sequence[str], untrained: Any
 ) -> pd.DataFrame:
     """A linear probe for each variable's own value, at the sites where it was swapped."""
     values = {name: graph.run(base.latents) for name, graph in design.algorithms.items()}
@@ -114,10 +114,16 @@ def probe_table(
     rows = []
     for position in positions if labels else ():
         layers = [site.layer for site in stream_sites(Adapter(design.model), base, [position])]
-        seen = hooks.collect(design.model, base, "resid_post", position, layers=layers)
-        for row in probes.fit(
-            seen, labels, groups=prompt_groups(base), seed=design.recipe.seed
-        ).to_dict("records"):
+        trained, blank = (
+            probes.fit(
+                hooks.collect(model, base, "resid_post", position, layers=layers),
+                labels,
+                groups=prompt_groups(base),
+                seed=design.recipe.seed,
+            )
+            for model in (design.model, untrained)
+        )
+        for row in trained.assign(untrained=blank["score"]).to_dict("records"):
             variable, site = (
                 variables[row["target"]],
                 hooks.Site("resid_post", row["layer"], position),
@@ -126,4 +132,4 @@ def probe_table(
             names = {"algorithm": variable.algorithm, "variable": variable.name}
             rows.append(row | names | {"position": position, "swap": swap.score.value})
     columns = ["algorithm", "variable", "layer", "position", "metric", "score", "low", "high"]
-    return pd.DataFrame(rows, columns=[*columns, "control", "swap"])
+    return pd.DataFrame(rows, columns=[*columns, "control", "swap", "untrained"])

@@ -226,7 +226,11 @@ def _judge(
         spread=tables.spread_table(source, spread),
         joint=tables.joint_table(design, source, winners if thorough else [], best),
         probes=tables.probe_table(
-            design, base[: min(2048, design.pairs)], first, positions[-2:] if thorough else []
+            design,
+            base[: min(2048, design.pairs)],
+            first,
+            positions[-2:] if thorough else [],
+            search.untrained.adapter.model if thorough else None,
         ),
         subspaces={(v.algorithm, v.name): result for v, result in best.items()},
         positions=positions,

@@ -55,6 +55,7 @@ class HeadCard {
       button.onmouseenter = () => explorer.update({ pointed: place });
       button.onmouseleave = () => explorer.update({ pointed: null });
       button.onclick = () => explorer.update({ kept: place, pointed: null });
+      button.onkeydown = ({ key }) => key === "Escape" && explorer.update({ kept: null });
     });
   }
 
@@ -141,9 +142,11 @@ class HeadCard {
       const tickfont = { size: (side * step) / span < 11 ? 8 : 10 };
       return { tickvals, ticktext: tickvals.map((place) => plain(short[place])), tickfont };
     };
-    const axis = (text) => ({
+    const { x, y } = state.zoom ?? { x: [-0.5, size - 0.5], y: [size - 0.5, -0.5] };
+    const axis = (text, range) => ({
       title: { text, standoff: 4 },
-      ...this.ticks(size),
+      range: [...range],
+      ...this.ticks(Math.abs(range[1] - range[0])),
       ticks: "",
       ticklabeloverflow: "allow", // measuring every label would take most of a redraw's time
       showgrid: false,
@@ -157,8 +160,8 @@ class HeadCard {
       height: gutter + side + 26,
       margin: { l: gutter, r: 44, t: 26, b: gutter, autoexpand: false },
       font: PLOT_FONT,
-      xaxis: { ...axis("key (attended to)"), range: [-0.5, size - 0.5], tickangle: -90 },
-      yaxis: { ...axis("query (attending)"), range: [size - 0.5, -0.5] },
+      xaxis: { ...axis("key (attended to)", x), tickangle: -90 },
+      yaxis: axis("query (attending)", y),
       shapes: marks.map(([, place]) => ({
         x0: place - 0.5,
         x1: place + 0.5,
@@ -178,23 +181,32 @@ class HeadCard {
       })),
     };
     const fresh = !map.data;
-    this.options ??= { ...toolbar(() => explorer.fileName(`head-${explorer.names[this.head]}`)), responsive: false };
+    const name = () => explorer.names[this.head];
+    const zoomOut = () => explorer.update({ zoom: null });
+    // Plotly would go back to the ranges of the first prompt that this map showed.
+    const reset = { name: "reset", title: "Reset axes", icon: Plotly.Icons.home, click: zoomOut };
+    const title = () => plain(`Head ${name()}, ${explorer.choice.name}`);
+    const tools = toolbar(() => explorer.fileName(`head-${name()}`), title, reset);
+    this.options ??= { ...tools, responsive: false, doubleClick: false };
     Plotly.react(map, traces, layout, this.options);
     if (fresh) {
       const tokenAt = ({ points: [{ x, y }] }) => (explorer.state.direction === "from" ? y : x);
       map.on("plotly_hover", (event) => explorer.update({ pointed: tokenAt(event) }));
       map.on("plotly_unhover", () => explorer.update({ pointed: null }));
-      map.on("plotly_click", (event) => explorer.update({ kept: tokenAt(event) }));
-      map.on("plotly_relayout", () => this.zoomed());
+      let [before, clicked] = [null, -Infinity]; // the kept token before a click, and its time
+      const isSecond = () => performance.now() - clicked < 400;
+      map.on("plotly_click", (event) => {
+        if (isSecond()) return;
+        [before, clicked] = [explorer.state.kept, performance.now()];
+        explorer.update({ kept: before === tokenAt(event) ? null : tokenAt(event) });
+      });
+      map.on("plotly_doubleclick", () => {
+        explorer.update({ zoom: null, kept: isSecond() ? before : explorer.state.kept });
+      });
+      map.on("plotly_relayout", (change) => {
+        if (!Object.keys(change).some((key) => key.includes("axis.range"))) return;
+        explorer.update({ zoom: { x: [...map.layout.xaxis.range], y: [...map.layout.yaxis.range] } });
+      });
     }
-  }
-
-  zoomed() {
-    const { map } = this.parts;
-    for (const axis of [map.layout.xaxis, map.layout.yaxis]) {
-      Object.assign(axis, this.ticks(Math.abs(axis.range[1] - axis.range[0])));
-    }
-    Plotly.redraw(map);
-    this.placeCursor();
   }
 }

@@ -15,6 +15,7 @@ class Explorer {
       sink: content.sink, // whether attention to the first token is drawn in grey
       direction: "from",
       kept: null, // the token last clicked
+      zoom: null, // the ranges that every map shows, or null for the whole prompt
       pointed: null, // the token under the pointer
       variable: 0,
       setting: null, // null until the slider is moved from the prompt's own setting
@@ -30,7 +31,7 @@ class Explorer {
       input.onchange = () => changed(input.type === "checkbox" ? input.checked : Number(input.value));
       return input;
     };
-    const anew = { kept: null, variable: 0, setting: null, channel: 0 };
+    const anew = { kept: null, zoom: null, variable: 0, setting: null, channel: 0 };
     const prompts = control("prompt", (prompt) => this.update({ prompt, ...anew }));
     fillMenu(prompts, choices.map((choice) => choice.name));
     prompts.parentElement.hidden = choices.length < 2;
@@ -126,7 +127,7 @@ class Explorer {
     if (any("score", "heads")) overview.mark();
     for (const card of this.cards.slice(0, state.heads.length)) {
       if (any("heads", "score")) card.drawScores();
-      if (repainted || any("heads", "width")) {
+      if (repainted || any("heads", "width", "zoom")) {
         card.drawTokens();
         card.drawMap();
       }
