@@ -232,7 +232,8 @@ def _heads(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> Non
             columns=4,
         ),
     )
-    shown = named_heads(roles.assign(kind=roles["kind"].map(score_name)))
+    costliest = report.tables["ablations"].nlargest(1, "effect").assign(kind="costliest to ablate")
+    shown = named_heads(pd.concat([roles.assign(kind=roles["kind"].map(score_name)), costliest]))
     report.show(
         shown[["kind", "head", "score", "chance", "effect", "low", "high"]].rename(
             columns={"effect": "rise in error"}

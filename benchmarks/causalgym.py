@@ -56,6 +56,66 @@ def measure(model: Any, pairs: tasks.Pairs, seed: int) -> pd.DataFrame:
     return own[columns].assign(selectivity=own["log_odds"] - own["control"])
 
 
+def published_recipe(
+    name: str, pairs: tasks.Pairs, site: hooks.Site, seed: int
+) -> tuple[float, float]:
+    """The seconds that the benchmark's own fit takes in pyvene, and its log odds-ratio.
+
+    That is 100 steps of 4 pairs by Adam at 0.005, with a tenth of warm-up and then linear decay.
+    """
+    import pyvene
+    import transformers
+
+    network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    where = pyvene.RepresentationConfig(site.layer, "block_output", "pos", 1, 1)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        config = pyvene.IntervenableConfig([where], pyvene.LowRankRotatedSpaceIntervention)
+        swapped = pyvene.IntervenableModel(config, network)
+    swapped.disable_model_gradients()
+    fitted, scored = torch.arange(len(pairs.base)).tensor_split([3 * len(pairs.base) // 4])
+
+    def logits(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        base, source = pairs.base[rows], pairs.source[rows]
+        places = [each.position(str(site.positions))[None].tolist() for each in (source, base)]
+        given = [{"input_ids": each.inputs} for each in (base, source)]
+        own, new = swapped(
+            given[0],
+            given[1:],
+            {"sources->base": tuple(places)},
+            output_original_output=not torch.is_grad_enabled(),
+        )
+        at = torch.arange(len(rows)), base.read_at
+        return (new if own is None else own).logits[at], new.logits[at]
+
+    def fit() -> None:
+        optimiser = torch.optim.Adam(swapped.get_trainable_parameters(), 0.005)
+        schedule = transformers.get_linear_schedule_with_warmup(optimiser, 10, 100)
+        for rows in fitted.repeat(4)[:400].split(4):
+            torch.nn.functional.cross_entropy(logits(rows)[1], pairs.answer[rows]).backward()
+            optimiser.step()
+            schedule.step()
+            optimiser.zero_grad()
+
+    seconds, asked = timed(fit)[0], pairs.base[scored]
+    asked = asked.replace(targets=pairs.answer[scored], wrong_targets=asked.targets)
+    with torch.no_grad():
+        before, after = (metrics.logit_diff(each, asked) for each in logits(scored))
+    return seconds, float((after - before).mean())
+
+
+def against_pyvene(
+    name: str, pairs: tasks.Pairs, table: pd.DataFrame, seed: int
+) -> dict[str, float]:
+    """The published recipe at our best region of each layer. Its time is scaled to all the sites."""
+    best = table.loc[table.groupby("layer")["log_odds"].idxmax()]
+    sites = [hooks.Site("resid_post", row.layer, row.position) for row in best.itertuples()]
+    seconds, odds = (
+        torch.tensor([published_recipe(name, pairs, site, seed) for site in sites]).mean(0).tolist()
+    )
+    return {"pyvene log_odds": odds, "pyvene s": seconds * len(table)}
+
+
 def overall(table: pd.DataFrame, column: str = "log_odds") -> float:
     """The best region in each layer, averaged over the layers."""
     return float(table.groupby("layer")[column].max().mean())
@@ -67,6 +127,7 @@ def main(
     model: str = "EleutherAI/pythia-70m",
     only: tuple[str, ...] = (),
     pairs: int = 400,
+    pyvene: bool = False,
     seed: int = 0,
 ) -> None:
     """Run each of the file's tasks.
@@ -77,6 +138,7 @@ def main(
         model: A Hugging Face id.
         only: The tasks to run; by default all.
         pairs: The pairs of each task, of which a quarter are scored.
+        pyvene: Also run the benchmark's own recipe, which needs `pip install pyvene`.
         seed: Seeds the pairs.
     """
     templates = tasks.read_templates(file)
@@ -89,6 +151,7 @@ def main(
         tables.append(table.assign(task=name)[["task", *table.columns]])
         figures = {c: overall(table, c) for c in ("log_odds", "whole_site", "selectivity")}
         rows.append({"task": name, **figures, "s": seconds})
+        rows[-1] |= against_pyvene(model, drawn, table, seed) if pyvene else {}
         write_atomic(out, pd.concat(tables).to_csv(index=False))
     total = pd.DataFrame(rows).drop(columns="task")
     show([*rows, {"task": "all", **total.mean(), "s": total["s"].sum()}])

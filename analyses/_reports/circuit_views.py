@@ -25,7 +25,8 @@ def draw_interchange(report: plots.Report, subject: Subject, size: int, n: int, 
         "The residual stream after one layer, at one position, is taken from a prompt that differs in "
         "one variable. The score is how far the output moves to the answer that the causal model "
         "gives: 1 if that place carries the variable, 0 if none of it. The ceiling is the score of "
-        "swapping the whole prompt.",
+        "swapping the whole prompt. These prompts differ in nothing else, so the map cannot tell a "
+        "variable from its inputs; `analyses.algorithms` can.",
         plots.heatmap(
             table.assign(panel=panels), x="position", panel="panel", limits=(0.0, 1.0), columns=2
         ),

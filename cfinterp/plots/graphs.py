@@ -29,7 +29,11 @@ class Edge(NamedTuple):
 
 
 def graph(
-    nodes: Mapping[str, tuple[float, float]], edges: Sequence[Edge], *, title: str | None = None
+    nodes: Mapping[str, tuple[float, float]],
+    edges: Sequence[Edge],
+    *,
+    title: str | None = None,
+    heaviest: float | None = None,
 ) -> go.Figure:
     """Draw named nodes at given places, with weighted arrows between them.
 
@@ -37,6 +41,7 @@ def graph(
         nodes: Each node's (x, y), about one unit from its neighbours.
         edges: The arrows.
         title: A title above the figure.
+        heaviest: The weight of the widest arrow. Give several graphs the same, to compare them.
 
     Returns:
         The figure.
@@ -51,7 +56,7 @@ def graph(
             require_choice("node", end, nodes)
     xs, ys = zip(*nodes.values(), strict=True)
     figure = go.Figure(go.Scatter(x=xs, y=ys, mode="markers", opacity=0, hoverinfo="skip"))
-    heaviest = max([1e-9, *(abs(edge[2]) for edge in edges)])
+    heaviest = heaviest or max([1e-9, *(abs(edge[2]) for edge in edges)])
     for source, target, weight, _ in edges:
         (x0, y0), (x1, y1) = nodes[source], nodes[target]
         figure.add_annotation(

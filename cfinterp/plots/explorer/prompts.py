@@ -30,12 +30,16 @@ def read_prompts(model: Any, batch: Batch) -> list[Prompt]:
             name: [real.index(at) for at in each if at in real] for name, each in named.items()
         }
         keys = {key: places[key] for _, _, key in one.relations}
+        copies = places.get("first_copy"), places.get("query")
         prompts.append(
             Prompt(
                 kept,
                 [tokens[at] for at in real],
                 None if values is None else [values[at] for at in real],
-                marks={name: each[0] for name, each in keys.items() if len(each) == 1},
+                marks={name: each[0] for name, each in keys.items() if len(each) == 1}
+                | (
+                    {"first copy": copies[0][0], "second copy": copies[1][0]} if all(copies) else {}
+                ),
                 queries=sorted({at for _, query, _ in one.relations for at in places[query]}),
             )
         )
