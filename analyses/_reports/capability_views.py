@@ -131,7 +131,8 @@ def draw_stability(
         "Does the order hold up?",
         "Each bar is the share of bootstrap resamples that give that order of factors, root first. The "
         "order fitted to the whole table is orange. A factor is named after the benchmark that it "
-        "follows best, so two factors of one resample can have the same name. The table below refits with one base dropped or added.",
+        "follows best, so two factors of one resample can have the same name. "
+        "The table below refits with one base dropped or added.",
         plots.bars(found.orders.head(10), "share", "order", marked=order),
     )
     if len(changes):
@@ -160,7 +161,7 @@ def draw_graphs(report: plots.Report, fitted: Hierarchy, found: Stability) -> No
                 nodes,
                 arrows,
                 title=f"{base}: inexactness {fitted.inexactness[str(base)]:.4f}",
-                heaviest=report.tables["edges"]["weight"].abs().max(),
+                heaviest=edges["weight"].abs().max(),
             )
         )
     report.section(

@@ -122,7 +122,9 @@ def _chance(rows: pd.DataFrame) -> str:
     if not any(levels):
         return ""
     ends = dict.fromkeys(f"{level:.2g}" for level in (min(levels), max(levels)))
-    return f"On the prompts that were scored, which may be longer than these, uniform attention scores {' to '.join(ends)}."
+    return (
+        f"On the scored prompts, which may be longer, uniform attention scores {' to '.join(ends)}."
+    )
 
 
 def pattern_scores(prompts: list[Prompt]) -> dict[str, pd.DataFrame]:
