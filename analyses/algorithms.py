@@ -178,7 +178,7 @@ def _grid(
     own: dict[tuple[Any, ...], str] = {}
     for (algorithm, variable), found in verdict.subspaces.items():
         if algorithm == winner and words.is_located(verdict, algorithm, variable):
-            note = f"{found.score.value:.2f}" + " together" * (len(found.sites) > 1)
+            note = f"{found.score.value:.2f}" + (" together" if len(found.sites) > 1 else "")
             own |= {(variable, site.layer, site.positions): note for site in found.sites}
     others = words.found_sites(verdict).groupby(["layer", "position"]).head(3)
     notes = {

@@ -114,7 +114,11 @@ def study(options: Options) -> plots.Report:
     report.section(
         "Explore the attention",
         f"Every head on {len(prompts)} prompts. "
-        + "The first is a line written twice, on which induction heads show. " * (not subject.run)
+        + (
+            "The first is a line written twice, on which induction heads show. "
+            if not subject.run
+            else ""
+        )
         + "Click a thumbnail, or a cell of a map of layers and heads above, to open that head.",
         plots.attention_explorer(
             subject.model, prompts, scores=scores, start=start, seed=options.seed
@@ -125,7 +129,7 @@ def study(options: Options) -> plots.Report:
     report.section(
         "Mean patterns",
         "Each head's attention by position, averaged over the prompts"
-        + f", for the first {shown} of {reached} positions" * (shown < reached)
+        + (f", for the first {shown} of {reached} positions" if shown < reached else "")
         + ". What depends on content is blurred, and what depends on position stays.",
         plots.Explorer.from_patterns(
             summary.mean_patterns[..., :shown, :shown], scores=scores, start=positional

@@ -141,13 +141,13 @@ def _choose_bases(
     }
     report.findings.append(
         f"Of {table.rows:,} rows, {table.incomplete:,} were dropped for a missing score, and "
-        f"{len(table.scores):,} were placed in a base{' by name and lineage' * table.inferred}. "
+        f"{len(table.scores):,} were placed in a base{' by name and lineage' if table.inferred else ''}. "
         f"Benchmarks: {', '.join(table.benchmarks)}. Bases used: {_listed(sizes[bases])}."
         + (f" Left out: {_listed(left.head(12))}" if len(left) else "")
         + (
             f" and {len(left) - 12} smaller ones, listed in results.json."
             if len(left) > 12
-            else "." * bool(len(left))
+            else ("." if len(left) else "")
         )
     )
     if table.skipped:

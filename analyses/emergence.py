@@ -108,7 +108,7 @@ def _order(risen: pd.DataFrame, before: list[tuple[str, str]]) -> list[str]:
     sentences = []
     for later, early in leaders.items():
         verb = "come" if len(early) > 1 else "comes"
-        first = " first," * (len(early) + len(later) == len(names))
+        first = " first," if len(early) + len(later) == len(names) else ""
         sentences.append(f"T{listed(early)[1:]} {verb}{first} before {listed(later)}.")
     if len(before) < math.comb(len(names), 2):
         sentences.append("No other pair can be told apart at these checkpoints.")
@@ -177,10 +177,16 @@ def _draw(
         "last step. One comes before another if it is clearly past that mark for good while "
         "the other is still clearly short of it, and has never been clearly past it. This is the "
         "order in one training run, and another seed may differ."
-        + " A head may be of use long before half of its final attention is in place."
-        * run.config.model.has_attention
-        + " The error's halfway is measured from the worst reference predictor."
-        * ("error" in set(onsets["measure"])),
+        + (
+            " A head may be of use long before half of its final attention is in place."
+            if run.config.model.has_attention
+            else ""
+        )
+        + (
+            " The error's halfway is measured from the worst reference predictor."
+            if "error" in set(onsets["measure"])
+            else ""
+        ),
     )
     report.show(
         onsets.assign(measure=onsets["measure"].map(_title)).rename(columns={"untrained": "first"}),

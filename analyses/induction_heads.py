@@ -130,8 +130,7 @@ def _behaviour(report: plots.Report, subject: Subject, n: int, size: int, seed: 
         "Does the model do the task?",
         f"The {'mean squared error' if real else 'cross-entropy'} against the size of the prompt, "
         f"on {each:,} prompts at each size. Dashed lines are the reference predictors."
-        + " The finding above has a larger sample of its own."
-        * bool(subject.run),
+        + (" The finding above has a larger sample of its own." if subject.run else ""),
         plots.curves(
             errors,
             "n",
@@ -245,9 +244,12 @@ def _ablations(
     report.section(
         "Does the model need them?",
         f"Each head's {score} against the rise in error when it alone is ablated, on {prompts:,} prompts. "
-        + f"Only the {len(full)} heads that lead in score or estimate were ablated: on {SCREENING} "
-        "prompts, unless the findings name them. The other effects are estimated from the gradient. "
-        * (len(full) < len(ranked))
+        + (
+            f"Only the {len(full)} heads that lead in score or estimate were ablated: on {SCREENING} "
+            "prompts, unless the findings name them. The other effects are estimated from the gradient. "
+            if len(full) < len(ranked)
+            else ""
+        )
         + "A head can matter without a high score, because it does another part of the work.",
         plots.head_scatter(ranked).update_layout(xaxis_title=score, yaxis_title="rise in error"),
     )

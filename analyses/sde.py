@@ -66,7 +66,8 @@ def study(options: Options) -> plots.Report:
     report = run_report("Counterfactual trajectories", run)
     report.introduce(
         "This report asks whether the model does both, by setting its error beside two predictors "
-        "that do less." + " It then finds the heads that it needs." * run.config.model.has_attention
+        "that do less."
+        + (" It then finds the heads that it needs." if run.config.model.has_attention else "")
     )
     report.define(TERMS)
     announce("Measuring the error")
@@ -106,8 +107,12 @@ def _errors(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> No
         "Error against the length of the trajectory",
         f"The mean squared error over the counterfactual values, on {size:,} paths at each N, or "
         f"{size // 8:,} in a rollout."
-        + f" Of all {forced['prompts'].sum():,} paths, {forced['masked'].sum():,} left the allowed "
-        "range, and are not scored from there on." * bool(forced["masked"].any()),
+        + (
+            f" Of all {forced['prompts'].sum():,} paths, {forced['masked'].sum():,} left the allowed "
+            "range, and are not scored from there on."
+            if forced["masked"].any()
+            else ""
+        ),
         plots.curves(
             shown,
             "N",
@@ -144,7 +149,7 @@ def _examples(report: plots.Report, run: cfinterp.Run, seed: int) -> None:
     report.section(
         "Paths",
         "The first 12 trajectories that were drawn"
-        + ", in their first channel" * (truth.shape[-1] > 1)
+        + (", in their first channel" if truth.shape[-1] > 1 else "")
         + ". Choose one from the menu. The panels show the prey x and the predators y over time, and "
         "against each other. The model never sees the times.",
         plots.trajectories(

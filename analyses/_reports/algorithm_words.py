@@ -314,7 +314,7 @@ def _spread(verdict: Verdict) -> Iterator[str]:
             for site in sites:
                 layers.setdefault(site.positions, {})[str(site.layer)] = None
             where = "; ".join(
-                f"layer{'s' * (len(own) > 1)} {listed(own)} at the {position} token"
+                f"layer{'s' if len(own) > 1 else ''} {listed(own)} at the {position} token"
                 for position, own in layers.items()
             )
             count = f"{len(sites)} sites at once" if len(sites) > 1 else sites[0].name

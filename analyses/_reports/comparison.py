@@ -90,12 +90,12 @@ def comparison(
     count = len(origin["seeds"])
     report = new_report(
         title,
-        f"{origin['scale']} scale, seed{'s' * (count > 1)} {', '.join(map(str, origin['seeds']))}; "
+        f"{origin['scale']} scale, seed{'s' if count > 1 else ''} {', '.join(map(str, origin['seeds']))}; "
         f"{origin['hardware']}; {origin['date']}",
         base_config(origin["scale"], task or "regression").task,
     )
     report.define(TERMS)
-    borrowed = ", and are tested here on another task" * (task not in (None, "regression"))
+    borrowed = ", and are tested here on another task" if task not in (None, "regression") else ""
     report.introduce(
         f"{question} The claims are from the paper {PAPER}{borrowed}. "
         + how_claims_are_judged(count, origin["scale"])

@@ -120,9 +120,12 @@ def edge_circuit(
     inside = best.merge(circuit, how="left", indicator=True)["_merge"] == "both"
     report.paragraph(
         "These ten edges have the largest absolute scores."
-        + (not inside.all())
-        * " One that is not in the circuit either was not needed, or lies on no path of strong edges "
-        "from the embedding to the output, as happens when a head's effects cancel."
+        + (
+            " One that is not in the circuit either was not needed, or lies on no path of strong edges "
+            "from the embedding to the output, as happens when a head's effects cancel."
+            if not inside.all()
+            else ""
+        )
     )
     report.show(
         best.assign(**{"in circuit": inside.map({True: "yes", False: "no"})}),
@@ -130,7 +133,7 @@ def edge_circuit(
         columns={
             "input": "The head's query (q), key (k) or value (v).",
             "score": "The edge's EAP-IG score, in the units of the metric."
-            + " Helpful edges lower it, so they are negative." * (helpful < 0),
+            + (" Helpful edges lower it, so they are negative." if helpful < 0 else ""),
         },
     )
     report.section(

@@ -117,7 +117,7 @@ def _report_slopes(
 
     without, controls = slope(strong), [slope(heads).value for heads in sets]
     report.results["ablated_together"] |= {"slope": without, "control_slopes": controls}
-    least = f"{'at least ' * (len(sets) > 1)}{min(controls):.2f}"
+    least = f"{'at least ' if len(sets) > 1 else ''}{min(controls):.2f}"
     report.findings.append(
         f"The index slope shows whether the model still uses z. Without heads {head_names(strong)} it "
         f"is {without:.2f}, and without the control heads it is {least}."

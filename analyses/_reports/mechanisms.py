@@ -264,7 +264,8 @@ def _show_ablations(report: plots.Report, parts: pd.DataFrame) -> None:
 
 def _steps(roles: tuple[tuple[str, str], ...]) -> str:
     names = [
-        HEADS[role] + f" at {TOKENS[token]}" * role.startswith("fetch") for role, token in roles
+        HEADS[role] + (f" at {TOKENS[token]}" if role.startswith("fetch") else "")
+        for role, token in roles
     ]
     return ", ".join(names) or "no single head"
 

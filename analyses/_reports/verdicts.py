@@ -172,7 +172,9 @@ def how_claims_are_judged(seeds: int, scale: str) -> str:
             "each of its comparisons goes its way, and is not reproduced at this scale if one goes "
             "against it."
         )
-    return rule + " A result below the paper's scale does not refute it." * (scale != "paper")
+    return rule + (
+        " A result below the paper's scale does not refute it." if scale != "paper" else ""
+    )
 
 
 def claim(report: plots.Report, text: str, *parts: Contrast, withheld: str = "") -> None:

@@ -12,7 +12,7 @@ from cfinterp.stats import Estimate
 
 def counted(number: int, thing: str) -> str:
     """A number of things: 1 layer, 2 layers."""
-    return f"{number:,} {thing}{'s' * (number != 1)}"
+    return f"{number:,} {thing}{'s' if number != 1 else ''}"
 
 
 def listed(words: Iterable[str], joiner: str = "and") -> str:

@@ -81,7 +81,9 @@ def algorithm_grid(
             startstandoff=level * (9 + 3.4 * max(len(str(start["variable"])), len(start["note"]))),
         )
     for row in rows:
-        text = f"<b>{plain(row['variable'])}</b>" + f"<br>{plain(row['note'])}" * bool(row["note"])
+        text = f"<b>{plain(row['variable'])}</b>" + (
+            f"<br>{plain(row['note'])}" if row["note"] else ""
+        )
         look = _OWN if row["own"] else _OTHER
         figure.add_annotation(
             look, x=row["x"], y=row["layer"], text=text, showarrow=False, borderpad=3

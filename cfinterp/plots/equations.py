@@ -89,7 +89,7 @@ def _grid(rows: list[dict[str, Any]], positions: Sequence[str], n_layers: int) -
 
 def _lines(part: str, terms: pd.DataFrame) -> list[str]:
     pieces = [_piece(row.term, row.coefficient, not i) for i, row in enumerate(terms.itertuples())]
-    lines = [f"{plain(part)}:" * bool(part)]
+    lines = [(f"{plain(part)}:" if part else "")]
     for piece in pieces:
         if lines[-1] and len(re.sub("<.*?>", "", lines[-1] + piece)) > LINE:
             lines.append("")
@@ -99,8 +99,8 @@ def _lines(part: str, terms: pd.DataFrame) -> list[str]:
 
 def _piece(term: str, coefficient: float, first: bool) -> str:
     if math.isnan(coefficient):
-        return "and " * (not first) + plain(term.removeprefix("source."))
-    sign = "− " if coefficient < 0 else "+ " * (not first)
+        return ("and " if not first else "") + plain(term.removeprefix("source."))
+    sign = "− " if coefficient < 0 else ("+ " if not first else "")
     factors = [] if term == "1" else map(_symbol, term.split(" * "))
     return " ".join([sign + rounded(abs(coefficient)), *factors])
 
@@ -111,7 +111,7 @@ def _symbol(factor: str) -> str:
         return f"<i>{match[1]}</i>[<i>{match[2]}</i>′]"
     if match := re.fullmatch(r"(.+)\(source\.([^()]+)\)", factor):
         return f"{_symbol(match[1])}[{plain(match[2])}′]"
-    name, mark = factor.removeprefix("source."), "′" * factor.startswith("source.")
+    name, mark = factor.removeprefix("source."), ("′" if factor.startswith("source.") else "")
     if match := re.fullmatch(r"([^\W_])_(\w+)", name):
         return f"<i>{match[1]}</i>{mark}<sub>{match[2].replace('_', '→')}</sub>"
     return plain(name) + mark

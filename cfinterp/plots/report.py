@@ -273,8 +273,10 @@ class Report:
             height=min(figure.layout.height or 450, 600), width=None, meta=None
         )
         heading, identifier = self._captions.get(id(figure), ("", ""))
-        caption = f'<a href="#{identifier}">{html.escape(heading)} (explained below)</a>' * bool(
-            heading
+        caption = (
+            f'<a href="#{identifier}">{html.escape(heading)} (explained below)</a>'
+            if heading
+            else ""
         )
         picture = f'<div>{figure_element(small, "answer")}<p class="caption">{caption}</p></div>'
         return f'<div class="answer"><div>{words}</div>{picture}</div>'

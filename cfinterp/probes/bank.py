@@ -254,9 +254,11 @@ def _caveats(table: pd.DataFrame) -> dict[tuple[Any, ...], str]:
         else:
             guess, figure = row.control if row.control_kind == "permutation" else None, "accuracy"
         blind = guess is not None and row.low is not None and row.low < guess + LEAST_GAIN
-        found[row.target, row.site, row.layer, row.head, row.probe] = blind * (
+        found[row.target, row.site, row.layer, row.head, row.probe] = (
             f"This probe reads next to nothing of {row.target!r}: its {figure} on held-out rows is "
             f"{row.score or 0:z.2f}, where a guess gets {guess or 0:.2f}."
+            if blind
+            else ""
         )
     return found
 

@@ -315,3 +315,31 @@ def test_settings_far_from_zero_stay_apart():
     [slider] = content["choices"][0]["sliders"]
     assert [*map(float, slider["settings"][1:])] == settings
     assert "20002" in content["prompts"][slider["prompts"][-1]]["values"]
+
+
+def test_zoom_is_shared_kept_and_reset_to_the_prompt_on_show(explore):
+    run = cfinterp.load("repeat")
+    prompts = run.task.sample(2, n=6)
+    page = explore(plots.attention_explorer(run.model, prompts))
+    page.check(".compare")
+
+    def ranges():
+        return page.locator(".map").evaluate_all("maps => maps.map(map => map.layout.xaxis.range)")
+
+    whole, area = ranges(), page.locator(".first .map .nsewdrag")
+    area.scroll_into_view_if_needed()
+    box = area.bounding_box()
+    page.mouse.move(box["x"] + 20, box["y"] + 20)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 150, box["y"] + 150, steps=4)
+    page.mouse.up()
+    page.wait_for_function("document.querySelector('.explorer').explorer.state.zoom")
+    zoomed = ranges()
+    assert zoomed[0] == zoomed[1] != whole[0]
+    page.select_option(".first .head-choice", "0")
+    assert ranges() == zoomed
+    page.wait_for_timeout(500)
+    area.dblclick(force=True)
+    page.wait_for_function("!document.querySelector('.explorer').explorer.state.zoom")
+    assert ranges() == whole
+    assert page.evaluate("document.querySelector('.explorer').explorer.state.kept") is None

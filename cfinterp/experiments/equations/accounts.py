@@ -56,7 +56,7 @@ class Account(NamedTuple):
             return ", ".join(spelled(each.factors) for each in self.findings)
         signed = (
             f"{'-' if each.coefficient < 0 else '+'} {rounded(abs(each.coefficient))}"
-            + f" {spelled(each.factors)}" * bool(each.factors)
+            + (f" {spelled(each.factors)}" if each.factors else "")
             for each in self.findings
         )
         return " ".join(signed).removeprefix("+ ")

@@ -29,7 +29,7 @@ def _carried(position: str, terms: pd.DataFrame) -> str:
     spans = []
     for what, same in itertools.groupby(layers, key=lambda each: each[1]):
         numbers = [str(layer) for layer, _ in same]
-        spans.append(f"{what} after layer{'s' * (len(numbers) > 1)} {_listed(numbers)}")
+        spans.append(f"{what} after layer{'s' if len(numbers) > 1 else ''} {_listed(numbers)}")
     return f"The {position} token carries {', then '.join(spans)}."
 
 
@@ -47,8 +47,8 @@ def _crossing(terms: pd.DataFrame) -> str:
             ] = names
     said = list(done.values())[: 3 if len(done) <= 3 else 2]
     total = " ".join(f"{'−' if minus else '+'} {name}" for minus, _, name in sorted(said))
-    total = total.removeprefix("+ ") + " with further terms" * (len(said) < len(done))
-    total += " (partly formed)" * any(names in done for names in waiting.values())
+    total = total.removeprefix("+ ") + (" with further terms" if len(said) < len(done) else "")
+    total += " (partly formed)" if any(names in done for names in waiting.values()) else ""
     return _listed(
         [total] * bool(done) + [name for name, own in waiting.items() if own not in done]
     )

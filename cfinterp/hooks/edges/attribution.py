@@ -21,13 +21,12 @@ from cfinterp.devices import full_precision
 from cfinterp.errors import require, require_choice
 from cfinterp.hooks.core.interventions import Intervention
 from cfinterp.hooks.core.paired import PairedChunk
-from cfinterp.hooks.core.sites import Site
+from cfinterp.hooks.core.sites import Key, Site
 from cfinterp.hooks.core.sweeps import progress
 from cfinterp.hooks.edges.graph import PairedGraph
 from cfinterp.hooks.edges.wiring import INPUTS
 from cfinterp.models import Model
 from cfinterp.models.adapter import precise
-from cfinterp.models.hooking import Key
 from cfinterp.models.seam.lens import Lens
 from cfinterp.tasks import Pairs
 

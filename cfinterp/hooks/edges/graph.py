@@ -15,10 +15,9 @@ from torch import Tensor
 from cfinterp import metrics
 from cfinterp.errors import InputError, require
 from cfinterp.hooks.core.paired import Contrast, PairedChunk
-from cfinterp.hooks.core.sites import Site
+from cfinterp.hooks.core.sites import Key, Site
 from cfinterp.hooks.edges.wiring import INPUTS, Wiring
 from cfinterp.models import Adapter, Model
-from cfinterp.models.hooking import Key
 from cfinterp.models.seam.lens import Lens
 from cfinterp.tasks import Pairs
 

@@ -13,12 +13,11 @@ from torch import Tensor
 
 from cfinterp.hooks.core.interventions import Intervention
 from cfinterp.hooks.core.paired import PairedChunk, PatchResults
-from cfinterp.hooks.core.sites import Site
+from cfinterp.hooks.core.sites import Key, Site
 from cfinterp.hooks.core.sweeps import Advance
 from cfinterp.hooks.edges.graph import PairedGraph
 from cfinterp.hooks.edges.wiring import INPUTS
 from cfinterp.models.adapter import precise
-from cfinterp.models.hooking import Key
 from cfinterp.tasks import Batch
 
 Circuit = Bool[Tensor, "writer reader"]

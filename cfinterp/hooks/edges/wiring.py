@@ -18,9 +18,8 @@ from torch import Tensor, nn
 from cfinterp.errors import NotASum, require
 from cfinterp.hooks.core.engine import observe, run
 from cfinterp.hooks.core.interventions import Intervention
-from cfinterp.hooks.core.sites import Site
+from cfinterp.hooks.core.sites import Key, Site
 from cfinterp.models.adapter import Adapter, precise
-from cfinterp.models.hooking import Key
 from cfinterp.models.model import Model
 from cfinterp.tasks import Batch
 

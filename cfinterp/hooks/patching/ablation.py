@@ -19,6 +19,7 @@ from cfinterp.hooks.core.interventions import Intervention, intervening
 from cfinterp.hooks.core.positions import Positions, locate, resolve_positions
 from cfinterp.hooks.core.sites import (
     Head,
+    Key,
     Site,
     by_layer,
     check_heads,
@@ -29,7 +30,6 @@ from cfinterp.hooks.core.sites import (
 )
 from cfinterp.hooks.core.sweeps import estimate, sweep
 from cfinterp.models import Adapter, Model
-from cfinterp.models.hooking import Key
 from cfinterp.models.prompts import Prompts
 from cfinterp.models.seam.lens import Lens
 from cfinterp.stats import caveat, mean_interval

@@ -135,8 +135,10 @@ def _check(name: str, model: Any, missing: Iterable[str], unused: Iterable[str])
         "weights there. Download or save it again, and check that config.json belongs to it.",
     )
     opened, saved = type(model).__name__, (model.config.architectures or [None])[0]
-    kind = f"{name!r} was saved as a {saved} and opens as a {opened}. " * (
-        saved not in (None, opened)
+    kind = (
+        f"{name!r} was saved as a {saved} and opens as a {opened}. "
+        if saved not in (None, opened)
+        else ""
     )
     # Pretraining heads, and buffers that older versions saved, are left over in sound checkpoints.
     unused = [key for key in unused if not re.search(_HARMLESS, key)]

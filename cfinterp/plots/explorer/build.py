@@ -143,7 +143,7 @@ def _meanings(batch: Batch) -> dict[str, str]:
     meanings = {}
     for kind, _, key in batch.relations:
         queries = [relation.query for relation in batch.relations if relation.kind == kind]
-        better = ", whichever is higher" * (len(queries) > 1)
+        better = ", whichever is higher" if len(queries) > 1 else ""
         meanings[kind.replace("_", " ")] = (
             f"The mean attention to {key} from the {' or the '.join(queries)} position{better}."
         )

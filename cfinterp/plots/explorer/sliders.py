@@ -71,7 +71,7 @@ def make_slider(
     references = {key: _answers(each, varied) for key, each in task.references(varied).items()}
     notes = [
         f"The slider sets {name}, and the rest of the prompt follows from the causal model.",
-        f"An ablated head's output is replaced by its mean {'at each position ' * by_position}over "
+        f"An ablated head's output is replaced by its mean {'at each position ' if by_position else ''}over "
         f"{REFERENCE_PROMPTS} other prompts.",
         *(NOTES[key] for key in references if key in NOTES),
     ]

@@ -98,7 +98,7 @@ class Explorer:
         return cls({"prompt 0": (prompt, [])}, [] if scores is None else [scores], start=start)
 
     def __repr__(self) -> str:
-        count = f"{len(self._prompts)} prompt{'s' * (len(self._prompts) > 1)}"
+        count = f"{len(self._prompts)} prompt{'s' if len(self._prompts) > 1 else ''}"
         return (
             f"Explorer({self._layers} layers of {self._heads} heads, {count}, "
             f"open at head {self.start[0]}.{self.start[1]})"

@@ -89,7 +89,7 @@ def _template(entry: dict[str, Any]) -> Template:
             text += f"{{{name}}}{piece[len(piece.rstrip()) :]}"
         else:
             text += piece
-    space = " " * bool(entry.get("result_prepend_space"))
+    space = " " if entry.get("result_prepend_space") else ""
     words[TYPE] = by_type(
         "answer", [[space + word for word in entry["labels"][kind]] for kind in types]
     )

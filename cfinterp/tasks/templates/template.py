@@ -82,7 +82,9 @@ class Template:
         most = {name: int(root.quantile(ends).max()) for name, root in graph.roots.items()}
         self.classes = {n: max(int(v.max()), most.get(n, 0)) + 1 for n, v in self.survey.items()}
         self.tables = {slot: self._table(slot, "") for slot in self.slots}
-        self.answers = self._table(answer, " " * (" " in text and not text[-1].isspace()), answer)
+        self.answers = self._table(
+            answer, (" " if " " in text and not text[-1].isspace() else ""), answer
+        )
         require(self.classes[answer] > 1, f"The answer {answer!r} is always 0. It must vary.")
 
     def draw(self, size: int, generator: torch.Generator) -> Values:
