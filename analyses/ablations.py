@@ -11,7 +11,6 @@ from analyses._reports.study import launch, run_study
 from analyses._reports.verdicts import (
     BANDS,
     claim,
-    contrast,
     error_curves,
     headline_n,
     rows_of,
@@ -19,6 +18,7 @@ from analyses._reports.verdicts import (
     summarise,
 )
 from cfinterp import plots
+from cfinterp.experiments import compare_errors
 
 DEPTHS = (2, 4, 8)
 QUESTION = (
@@ -66,13 +66,15 @@ def study(options: Options) -> plots.Report:
     claim(
         report,
         "every attention-only model beats the MLP-only one",
-        *(contrast(b, mlp) for b in bare),
+        *(compare_errors(b, mlp) for b in bare),
     )
     claim(
         report, "attention-only error falls from 2 to 4 to 8 layers", *map(contrast, bare[1:], bare)
     )
     claim(
-        report, "the full model beats every attention-only one", *(contrast(full, b) for b in bare)
+        report,
+        "the full model beats every attention-only one",
+        *(compare_errors(full, b) for b in bare),
     )
     show_contrasts(report)
     explain(report, "ablations", last)

@@ -14,7 +14,6 @@ from analyses._reports.study import launch, run_study
 from analyses._reports.verdicts import (
     BANDS,
     claim,
-    contrast,
     error_curves,
     headline_n,
     rows_of,
@@ -22,6 +21,7 @@ from analyses._reports.verdicts import (
     summarise,
 )
 from cfinterp import plots
+from cfinterp.experiments import compare_errors
 
 PAPER_TASKS = ("regression", "sde")
 WIDTHS = {"lstm": 1.25, "gru": 1.5, "elman": 2.5}
@@ -92,16 +92,16 @@ def _judge(report: plots.Report, task: str, errors: pd.DataFrame) -> None:
     if task == "sde":
         judge(
             "on trajectories the transformer has the highest error",
-            *(contrast(of[name], of["transformer"]) for name in WIDTHS),
+            *(compare_errors(of[name], of["transformer"]) for name in WIDTHS),
         )
         return
     judge(
         f"on {task} the Elman network is the worst",
-        *(contrast(of[name], of["elman"]) for name in ("transformer", "lstm", "gru")),
+        *(compare_errors(of[name], of["elman"]) for name in ("transformer", "lstm", "gru")),
     )
     judge(
         f"on {task} the LSTM and the GRU keep up with the transformer, with at most 25% more error",
-        *(contrast(of[name], of["transformer"], 1.25) for name in ("lstm", "gru")),
+        *(compare_errors(of[name], of["transformer"], 1.25) for name in ("lstm", "gru")),
     )
 
 

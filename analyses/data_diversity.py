@@ -11,7 +11,6 @@ from analyses._reports.study import launch, run_study
 from analyses._reports.verdicts import (
     BANDS,
     claim,
-    contrast,
     error_curves,
     headline_n,
     rows_of,
@@ -19,6 +18,7 @@ from analyses._reports.verdicts import (
     summarise,
 )
 from cfinterp import plots
+from cfinterp.experiments import compare_errors
 from cfinterp.tasks import Regression
 
 POOLS = {"smoke": (1, 30), "quick": (1, 3, 10, 100), "paper": (1, 2, 3, 5, 10, 30, 100, 300, 1000)}
@@ -86,13 +86,13 @@ def study(options: Options) -> plots.Report:
         claim(
             report,
             f"with {prior} pools, diversity lowers the error on fresh uniform θ",
-            contrast(most, fewest),
+            compare_errors(most, fewest),
         )
         claim(
             report,
             f"with {prior} pools, a pool of 10 is enough, with an error within twice that of the "
             "largest pool",
-            contrast(rows_of(pools, pool=10), most, 2),
+            compare_errors(rows_of(pools, pool=10), most, 2),
         )
     show_contrasts(report)
     return report

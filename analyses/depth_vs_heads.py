@@ -13,7 +13,6 @@ from analyses._reports.study import launch, run_study
 from analyses._reports.verdicts import (
     BANDS,
     claim,
-    contrast,
     error_curves,
     headline_n,
     rows_of,
@@ -21,6 +20,7 @@ from analyses._reports.verdicts import (
     summarise,
 )
 from cfinterp import plots
+from cfinterp.experiments import compare_errors
 
 DEPTHS = (1, 2, 4, 8)
 KINDS = {"full": "full", "attention-only": "attn_only"}
@@ -76,7 +76,7 @@ def study(options: Options) -> plots.Report:
     summarise(report, rows_of(errors, n=n), ["variant"])
     for kind in KINDS:
         by_depth = [rows_of(errors, n=n, kind=kind, layers=depth) for depth in DEPTHS]
-        deeper = (contrast(rows, by_depth[0]) for rows in by_depth[1:])
+        deeper = (compare_errors(rows, by_depth[0]) for rows in by_depth[1:])
         claim(report, f"among {kind} models, one layer of eight heads is the worst", *deeper)
         claim(
             report,

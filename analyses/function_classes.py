@@ -8,7 +8,6 @@ from analyses._reports.study import launch, run_study
 from analyses._reports.verdicts import (
     BANDS,
     claim,
-    contrast,
     error_curves,
     headline_n,
     rows_of,
@@ -16,6 +15,7 @@ from analyses._reports.verdicts import (
     summarise,
 )
 from cfinterp import plots
+from cfinterp.experiments import compare_errors
 
 MECHANISMS = ("tanh", "sigmoid", "multiplicative", "exponential")
 CHANNELS = {"smoke": (1, 2), "quick": (1, 5, 20), "paper": (5, 20, 50, 75, 100, 250)}
@@ -75,10 +75,12 @@ def study(options: Options) -> plots.Report:
         claim(
             report,
             f"with the {mechanism} mechanism, the full model beats the attention-only one",
-            contrast(full, bare),
+            compare_errors(full, bare),
         )
     wide, narrow = (rows_of(linear, E=dim, variant="full") for dim in (20, 5))
-    claim(report, "the error at E = 20 is within twice that at E = 5", contrast(wide, narrow, 2))
+    claim(
+        report, "the error at E = 20 is within twice that at E = 5", compare_errors(wide, narrow, 2)
+    )
     show_contrasts(report)
     return report
 

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -174,3 +175,14 @@ def test_released_results_stand():
         assert found[name][: len(expected)] == pytest.approx(expected, abs=1e-3 * scale + 1e-6), (
             name
         )
+
+
+def test_a_stored_run_of_a_graph_opens_and_resumes(tmp_path, recwarn):
+    folder = shutil.copytree(FIXTURES / "graph-run-1", tmp_path / "run")
+    run = cfinterp.load(folder, device="cpu")
+    expected = json.loads((FIXTURES / "graph-run-1-expected.json").read_text())
+    assert run.predict(run.task.sample(4, n=3)).flatten().tolist() == pytest.approx(
+        expected, abs=1e-4
+    )
+    assert not recwarn
+    assert cfinterp.train(run.config, folder, resume=True, steps=3, progress=False).step == 3

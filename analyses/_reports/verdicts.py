@@ -1,7 +1,6 @@
 """Drawing a study's table of errors, and judging the paper's claims by it, with seeds as the unit."""
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,9 +9,8 @@ from scipy import stats
 
 from analyses._reports.words import counted, listed, predictor_name
 from cfinterp import plots
+from cfinterp.experiments import ErrorRatio
 
-ENOUGH_SEEDS, LEVEL = 6, 0.05
-"""With fewer seeds, a two-sided sign-flip test cannot reach the level."""
 BANDS = (
     "A line is the mean over seeds, and its band spans every seed's 95% interval over prompts. "
     "Dashed lines are the reference predictors, on the same prompts."
@@ -41,17 +39,6 @@ PAIR_COLUMNS = {
     "seeds that agree": "The seeds in which the ratio is on the side that the claim says.",
     "p": "From a two-sided test that flips the sign of each seed's log ratio.",
 }
-
-
-class Contrast(NamedTuple):
-    """Whether the error of `first` is below `factor` times that of `second`, seed by seed."""
-
-    first: str
-    second: str
-    factor: float
-    ratios: list[float]
-    p: float
-    verdict: str
 
 
 def rows_of(errors: pd.DataFrame, **values: Any) -> pd.DataFrame:
@@ -129,44 +116,17 @@ def _show_seeds(report: plots.Report, errors: pd.DataFrame, by: list[str]) -> No
         )
 
 
-def lower(first: pd.DataFrame, second: pd.DataFrame, factor: float = 1.0) -> str:
-    """Whether `first`'s error is below `factor` times `second`'s, by every seed's interval."""
-    if first.empty or second.empty:
-        return "inconclusive"
-    if first["high"].max() < factor * second["low"].min():
-        return "held"
-    return "failed" if first["low"].min() > factor * second["high"].max() else "inconclusive"
-
-
-def contrast(first: pd.DataFrame, second: pd.DataFrame, factor: float = 1.0) -> Contrast:
-    """Pair two variants by seed, and test their ratio. With too few seeds, `lower` decides."""
-    names = [rows["variant"].iloc[0] if len(rows) else "(failed)" for rows in (first, second)]
-    if len({*first["task"], *second["task"]}) > 1 or names[0] == names[1] != "(failed)":
-        names = [f"{rows['task'].iloc[0]} {rows['variant'].iloc[0]}" for rows in (first, second)]
-    ratios = (first.set_index("seed")["mse"] / second.set_index("seed")["mse"]).dropna()
-    if len(ratios) < ENOUGH_SEEDS:
-        paired = (rows[rows["seed"].isin(ratios.index)] for rows in (first, second))
-        p, verdict = math.nan, lower(next(paired), next(paired), factor)
-    else:
-        logs = np.log(ratios.to_numpy(float) / factor)
-        p = stats.permutation_test(
-            (logs,), np.mean, permutation_type="samples", random_state=0
-        ).pvalue
-        verdict = "inconclusive" if p > LEVEL else "held" if logs.mean() < 0 else "failed"
-    return Contrast(names[0], names[1], factor, ratios.tolist(), float(p), verdict)
-
-
 def how_claims_are_judged(seeds: int, scale: str) -> str:
     """The rule that applies with this many seeds, for the top of the report."""
-    if seeds >= ENOUGH_SEEDS:
+    if seeds >= ErrorRatio.enough_seeds:
         rule = (
             "Models are compared in pairs that share a seed. A claim is reproduced if a test over "
-            f"the seeds supports each of its comparisons at p ≤ {LEVEL}, and is not reproduced at "
+            f"the seeds supports each of its comparisons at p ≤ {ErrorRatio.level}, and is not reproduced at "
             "this scale if the test finds the opposite for one of them."
         )
     else:
         rule = (
-            f"A test over seeds needs {ENOUGH_SEEDS} of them and these results have {seeds}, so every "
+            f"A test over seeds needs {ErrorRatio.enough_seeds} of them and these results have {seeds}, so every "
             "verdict is provisional. A comparison is decided only if the intervals over prompts of all "
             "one model's seeds lie apart from those of all the other's. A claim is reproduced if "
             "each of its comparisons goes its way, and is not reproduced at this scale if one goes "
@@ -177,7 +137,7 @@ def how_claims_are_judged(seeds: int, scale: str) -> str:
     )
 
 
-def claim(report: plots.Report, text: str, *parts: Contrast, withheld: str = "") -> None:
+def claim(report: plots.Report, text: str, *parts: ErrorRatio, withheld: str = "") -> None:
     """Record a claim, which holds if all its parts do and fails if any does, or say why it is `withheld`."""
     verdicts, seeds = {part.verdict for part in parts}, min(len(part.ratios) for part in parts)
     verdict = (
@@ -194,7 +154,7 @@ def claim(report: plots.Report, text: str, *parts: Contrast, withheld: str = "")
         words += f", because {withheld}"
     elif judged and not seeds:
         words += ", with some models left out"
-    elif judged and seeds < ENOUGH_SEEDS:
+    elif judged and seeds < ErrorRatio.enough_seeds:
         words += f", on only {counted(seeds, 'seed')}"
     report.findings.append(f"{words}: {text}.")
 

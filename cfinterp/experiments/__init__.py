@@ -3,6 +3,7 @@
 from cfinterp.arguments import convert_arguments
 from cfinterp.experiments.abduction import trace_abduction
 from cfinterp.experiments.algorithms.verdict import Verdict, compare_algorithms
+from cfinterp.experiments.claims import ErrorRatio, compare_errors
 from cfinterp.experiments.emergence import emergence_curves
 from cfinterp.experiments.equations.explain import Explanation, explain
 from cfinterp.experiments.gridworld import GridWorldProbes
@@ -15,11 +16,13 @@ from cfinterp.experiments.trajectories import trajectory_errors
 from cfinterp.experiments.treebank import read_conllu
 
 __all__ = [
+    "ErrorRatio",
     "Explanation",
     "GridWorldProbes",
     "RunComparison",
     "Verdict",
     "compare_algorithms",
+    "compare_errors",
     "compare_runs",
     "emergence_curves",
     "emergence_onsets",

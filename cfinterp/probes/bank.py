@@ -23,7 +23,7 @@ from cfinterp.files import read_tensors, write_atomic
 from cfinterp.options import build
 from cfinterp.probes.evaluation.table import COLUMNS
 from cfinterp.probes.fitters.base import Fitted
-from cfinterp.probes.inputs.features import Site, by_site, take
+from cfinterp.probes.inputs.features import Origin, by_site, take
 from cfinterp.probes.inputs.labels import Target
 from cfinterp.probes.registry import HINT, PROBES
 
@@ -43,7 +43,7 @@ class FittedProbe:
         return f"FittedProbe({self._fitted.probe.name} for {self.target!r} at {self.site})"
 
     @property
-    def site(self) -> Site:
+    def site(self) -> Origin:
         """Its site, layer and head."""
         return self._fitted.sites[0]
 
@@ -235,7 +235,7 @@ def load(path: str | Path) -> Bank:
         probe = build(PROBES[entry["probe"]], entry["options"], "option")
         classes = entry["classes"] and tuple(entry["classes"])
         labels = Target(entry["target"], torch.zeros(1, 0, dtype=torch.long), classes)
-        kept.append(FittedProbe(Fitted(probe, (Site(*entry["site"]),), (labels,), **tensors)))
+        kept.append(FittedProbe(Fitted(probe, (Origin(*entry["site"]),), (labels,), **tensors)))
     numbers = dict.fromkeys(("score", "low", "high", "control", "complexity"), float)
     table = pd.DataFrame(about["table"], columns=COLUMNS).astype(
         {"layer": "Int64", "head": "Int64", **numbers}

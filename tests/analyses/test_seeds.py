@@ -15,8 +15,8 @@ from analyses._reports import comparison as _comparison
 from analyses._reports import learning_rates as _learning_rates
 from analyses._reports import mechanisms as _mechanisms
 from analyses._reports.variants import Sweep, Variant
-from analyses._reports.verdicts import contrast
 from cfinterp import experiments, tasks
+from cfinterp.experiments import compare_errors
 from cfinterp.training import run_name
 
 
@@ -28,14 +28,14 @@ def errors(*values):
 def test_variants_are_compared_in_pairs_over_seeds():
     spread = [1, 2, 4, 8, 16, 32]
     worse, better = errors(*spread), errors(*(0.95 * each for each in spread))[::-1]
-    assert contrast(better, worse)[-2:] == (pytest.approx(2 / 2**6), "held")
-    assert contrast(worse, better).verdict == "failed"
-    assert contrast(worse, better, 1.25).verdict == "held"
+    assert compare_errors(better, worse)[-2:] == (pytest.approx(2 / 2**6), "held")
+    assert compare_errors(worse, better).verdict == "failed"
+    assert compare_errors(worse, better, 1.25).verdict == "held"
     one_against = errors(1.01, *(0.5 * each for each in spread[1:]))
-    assert contrast(one_against, worse)[-2:] == (pytest.approx(4 / 2**6), "inconclusive")
-    assert contrast(worse, worse).verdict == "inconclusive"
-    assert math.isnan(contrast(better[1:], worse).p)  # five pairs cannot be tested
-    assert contrast(worse[:0], worse).verdict == "inconclusive"
+    assert compare_errors(one_against, worse)[-2:] == (pytest.approx(4 / 2**6), "inconclusive")
+    assert compare_errors(worse, worse).verdict == "inconclusive"
+    assert math.isnan(compare_errors(better[1:], worse).p)  # five pairs cannot be tested
+    assert compare_errors(worse[:0], worse).verdict == "inconclusive"
 
 
 def test_a_run_is_measured_once_until_its_weights_change(tmp_path, monkeypatch):

@@ -5,8 +5,8 @@ import pytest
 
 import cfinterp
 from analyses._reports.learning_rates import scaled
-from analyses._reports.verdicts import lower
 from cfinterp import capabilities
+from cfinterp.experiments.claims import lower
 
 NAMES = ["ablations", "depth_vs_heads", "architectures", "data_diversity", "function_classes"]
 

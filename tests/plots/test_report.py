@@ -26,9 +26,9 @@ def test_a_definition_stands_once_where_it_is_first_needed(tmp_path):
     assert re.findall(r"<dd>(.*?)</dd>|<(ul|h2|table)", body) == [
         (text, "") if text[0] in "[&" else ("", text)
         for text in [
-            "[abduction]",
             "ul",
             "[index slope]",
+            "[abduction]",
             "h2",
             "[induction head]",
             "[layer]",
@@ -68,7 +68,10 @@ def test_downloads_are_named_and_have_no_menus_and_nothing_uploads(tmp_path, ope
         page.locator("[data-title='Download as SVG']").click()
     assert download.value.suggested_filename == "my-study-1-where-to.svg"
     image = download.value.path().read_text()
-    assert "query" in image and "head 0" not in image and "head 0" in page.inner_html("#figure-1")
+    assert "query" in image and ">head 0</text>" in image and "updatemenu" not in image
+    page.locator(".twin").focus()
+    page.keyboard.press("ArrowDown")
+    page.wait_for_function("document.querySelector('#figure-1').layout.updatemenus[0].active === 1")
 
 
 def test_figures_are_saved_as_files_and_replaced_with_their_report(tmp_path, browser):

@@ -17,7 +17,7 @@ from cfinterp.probes.fitters.base import Fitted, Probe
 from cfinterp.probes.fitters.fitting import fit_block, site_blocks
 from cfinterp.probes.fitters.ridge import Ridge, fit_ridge
 from cfinterp.probes.inputs.controls import Control, with_control
-from cfinterp.probes.inputs.features import Features, Site
+from cfinterp.probes.inputs.features import Features, Origin
 from cfinterp.probes.inputs.labels import Target, Targets, read_target, without_ignored
 from cfinterp.probes.inputs.splits import TRAIN, VALIDATION, make_split, warn_of_copies
 from cfinterp.probes.registry import resolve_metric, resolve_probes
@@ -77,7 +77,7 @@ class Experiment:
             warn_of_copies(self.features, split)
 
         # Every setting of one kind of probe, for one site and target, with its validation loss.
-        self.rivals: dict[tuple[Site, str, str], dict[Member, float]] = defaultdict(dict)
+        self.rivals: dict[tuple[Origin, str, str], dict[Member, float]] = defaultdict(dict)
         self.measures: dict[Fitted, list[Metric | str]] = {}
         for fitted, loss in self._fit({family: plan[0] for family, plan in plans.items()}):
             self.measures[fitted], losses = (

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from cfinterp.errors import InputError
 from cfinterp.options import check_types
-from cfinterp.probes.inputs.features import Site
+from cfinterp.probes.inputs.features import Origin
 from cfinterp.probes.inputs.labels import Targets
 
 Params = dict[str, Tensor]
@@ -88,7 +88,7 @@ class Fitted:
     """One setting, fitted for some sites and targets, with the scaling around it."""
 
     probe: Probe
-    sites: tuple[Site, ...]
+    sites: tuple[Origin, ...]
     targets: Targets
     params: Params
     frame: Params

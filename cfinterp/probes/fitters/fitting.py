@@ -10,13 +10,13 @@ from torch import Tensor
 from cfinterp.errors import require
 from cfinterp.probes.fitters.base import Fitted, Probe, Problem, gain_for, row_losses
 from cfinterp.probes.fitters.descent import VALIDATION_ROWS, DescentProbe
-from cfinterp.probes.inputs.features import Features, Site
+from cfinterp.probes.inputs.features import Features, Origin
 from cfinterp.probes.inputs.labels import Targets, labellings, leaders
 
 
 def site_blocks(
     settings: Sequence[Probe], features: Features, targets: Targets, rows: int
-) -> list[tuple[Site, ...]]:
+) -> list[tuple[Origin, ...]]:
     """The groups of sites that these settings are fitted on together."""
     count = len(targets) * len(targets[0].values)
     if isinstance(settings[0], DescentProbe):  # works on minibatches, but has many parameters
@@ -27,7 +27,7 @@ def site_blocks(
 def fit_block(
     settings: Sequence[Probe],
     features: Features,
-    block: tuple[Site, ...],
+    block: tuple[Origin, ...],
     targets: Targets,
     train: Int[Tensor, " train"],
     validation: Int[Tensor, " validation"],

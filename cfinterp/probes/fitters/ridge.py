@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cfinterp.probes.fitters.base import Fitted, gain_for
 from cfinterp.probes.fitters.linear import ConvexProbe
-from cfinterp.probes.inputs.features import CHUNK_ROWS, Features, Site
+from cfinterp.probes.inputs.features import CHUNK_ROWS, Features, Origin
 from cfinterp.probes.inputs.labels import Targets, labellings, leaders
 from cfinterp.probes.inputs.splits import TRAIN, VALIDATION, Split
 
@@ -63,7 +63,7 @@ def fit_ridge(
     device = torch.device("cpu") if features.device.type == "mps" else features.device  # float64
     blocks = features.blocks(min(features.rows, CHUNK_ROWS))
     sums = {(block, part): _Sums() for block in blocks for part in (TRAIN, VALIDATION)}
-    origins: dict[tuple[Site, ...], Tensor] = {}
+    origins: dict[tuple[Origin, ...], Tensor] = {}
     for within, arrays in features.chunks():
         for part in (TRAIN, VALIDATION):
             if not len(rows := split.rows(part, within)):
@@ -99,7 +99,7 @@ def _columns(targets: Targets, rows: Int[Tensor, " rows"]) -> Float[Tensor, "row
 
 def _solve(
     probe: Ridge,
-    block: tuple[Site, ...],
+    block: tuple[Origin, ...],
     families: list[Targets],
     origin: Float[Tensor, "site 1 dim"],
     train: _Sums,

@@ -19,7 +19,7 @@ CHUNK_ROWS = 8192
 MAX_DIM = 16_384
 
 
-class Site(NamedTuple):
+class Origin(NamedTuple):
     """Where features come from. Plain arrays have no layer or head."""
 
     site: str
@@ -31,7 +31,7 @@ class Site(NamedTuple):
         return f"{self.site} {numbers}".strip()
 
 
-Arrays = dict[Site, Any]
+Arrays = dict[Origin, Any]
 """Each site's [rows, dim] tensor or NumPy array. An array may be a memory map."""
 
 
@@ -77,7 +77,7 @@ class Features:
                 yield slice(start, stop), part
                 start = stop
 
-    def blocks(self, rows: int, most: int | None = None) -> list[tuple[Site, ...]]:
+    def blocks(self, rows: int, most: int | None = None) -> list[tuple[Origin, ...]]:
         """Groups of at most `most` sites of one width, sized for `rows` rows."""
         by_width = defaultdict(list)
         for site, width in self.dims.items():
@@ -89,7 +89,7 @@ class Features:
         return blocks
 
     def gather(
-        self, arrays: Arrays, block: tuple[Site, ...], rows: Int[Tensor, " rows"]
+        self, arrays: Arrays, block: tuple[Origin, ...], rows: Int[Tensor, " rows"]
     ) -> Float[Tensor, "site rows dim"]:
         """Some rows of some sites, checked, as one new tensor on the fitting device."""
         parts = [take(arrays[site], rows, self.origins.get(site)) for site in block]
@@ -122,7 +122,7 @@ def take(array: Any, rows: Int[Tensor, " rows"], origin: Tensor | None = None) -
     return x.float() if origin is None else (x.double() - origin.to(x.device)).float()
 
 
-def _origin(site: Site, array: Any) -> Float[Tensor, " dim"] | None:
+def _origin(site: Origin, array: Any) -> Float[Tensor, " dim"] | None:
     """Judged on a sample of rows. Features that no origin would bring into range are refused."""
     sample = array[:: max(1, len(array) // 256)]
     sample = sample.detach().cpu().double().numpy() if isinstance(sample, Tensor) else sample
@@ -146,11 +146,11 @@ def by_site(source: Any) -> Arrays:
             require(name != "pattern", "Attention patterns cannot be probed; collect z instead.")
             rows = tensor.flatten(0, source.mask.ndim - 1)
             heads = enumerate(rows.unbind(1)) if rows.ndim == 3 else [(None, rows)]
-            arrays |= {Site(name, layer, head): part for head, part in heads}
+            arrays |= {Origin(name, layer, head): part for head, part in heads}
     else:
         named = source if isinstance(source, Mapping) else {"features": source}
         arrays = {
-            Site(*key) if isinstance(key, tuple) else Site(str(key)): _matrix(key, value)
+            Origin(*key) if isinstance(key, tuple) else Origin(str(key)): _matrix(key, value)
             for key, value in named.items()
         }
     require(arrays, "There are no features to probe.")

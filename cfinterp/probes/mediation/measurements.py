@@ -23,7 +23,7 @@ from cfinterp.probes.fitters.base import Probe
 from cfinterp.probes.fitters.fitting import fit_block, site_blocks
 from cfinterp.probes.fitters.mlp import MLP
 from cfinterp.probes.fitters.ridge import Ridge
-from cfinterp.probes.inputs.features import Features, Site
+from cfinterp.probes.inputs.features import Features, Origin
 from cfinterp.probes.inputs.labels import Target, by_row, read_target, without_ignored
 from cfinterp.probes.inputs.splits import TEST, TRAIN, VALIDATION, make_split, warn_of_copies
 from cfinterp.probes.mediation.verdicts import Hits, compare, judge
@@ -227,10 +227,10 @@ class _Study:
 
     def _right(
         self, features: Features, versions: list[int], probe: Probe, side: str
-    ) -> dict[Site, dict[str, Float[Tensor, "test version"]]]:
+    ) -> dict[Origin, dict[str, Float[Tensor, "test version"]]]:
         train, validation = self.rows(TRAIN, side), self.rows(VALIDATION, side)
         test = self.split.rows(TEST)
-        right: dict[Site, dict[str, Tensor]] = defaultdict(dict)
+        right: dict[Origin, dict[str, Tensor]] = defaultdict(dict)
         for target in self.targets:
             own = replace(target, values=target.values[versions])
             for block in site_blocks([probe], features, (own,), len(train)):
