@@ -1,5 +1,6 @@
 """Drawing a study's table of errors, and judging the paper's claims by it, with seeds as the unit."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -126,8 +127,8 @@ def how_claims_are_judged(seeds: int, scale: str) -> str:
         )
     else:
         rule = (
-            f"A test over seeds needs {ErrorRatio.enough_seeds} of them and these results have {seeds}, so every "
-            "verdict is provisional. A comparison is decided only if the intervals over prompts of all "
+            f"A test over seeds needs {ErrorRatio.enough_seeds} of them and these results have {seeds}, "
+            "so every verdict is provisional. A comparison is decided only if the intervals over prompts of all "
             "one model's seeds lie apart from those of all the other's. A claim is reproduced if "
             "each of its comparisons goes its way, and is not reproduced at this scale if one goes "
             "against it."
@@ -147,7 +148,7 @@ def claim(report: plots.Report, text: str, *parts: ErrorRatio, withheld: str = "
     verdict = verdict if judged else "inconclusive"
     report.results["claims"].append(
         {"claim": text, "verdict": verdict, "judged": judged, "seeds": seeds}
-        | {"comparisons": [part._asdict() for part in parts] if judged else []}
+        | {"comparisons": [asdict(part) for part in parts] if judged else []}
     )
     words = "Not judged" if not judged else WORDING[verdict]
     if withheld:
