@@ -21,7 +21,7 @@ from analyses._reports.words import (
     report_behaviour,
     warn_if_fragile,
 )
-from cfinterp import experiments, hooks, plots
+from cfinterp import experiments, hooks, metrics, plots
 from cfinterp.commands import announce
 from cfinterp.errors import require
 from cfinterp.models import Adapter
@@ -183,6 +183,7 @@ def _sweep(
         table = hooks.ablation_sweep(
             subject.model,
             batch[:size],
+            metrics.error,
             heads=heads and sorted(heads),
             exact=exact,
             seed=seed,

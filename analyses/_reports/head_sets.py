@@ -8,7 +8,7 @@ import torch
 
 from analyses._reports.subject import Subject
 from analyses._reports.words import figure_of, head_name, head_names, heads_of, warn_if_fragile
-from cfinterp import hooks, plots
+from cfinterp import hooks, metrics, plots
 from cfinterp.devices import seeded
 from cfinterp.stats import Estimate
 from cfinterp.tasks import Batch
@@ -69,7 +69,9 @@ def report_together(
     sets = _control_sets(strong, [head for head in heads_of(ranked) if head not in excluded], seed)
 
     groups = dict(enumerate([strong, *sets]))
-    table = hooks.ablation_sweep(subject.model, batch, groups=groups, seed=seed, **how)
+    table = hooks.ablation_sweep(
+        subject.model, batch, metrics.error, groups=groups, seed=seed, **how
+    )
     rise, intact = figure_of(table.iloc[0], "effect"), table["baseline"].iloc[0]
     controls = table["effect"][1:]
     typical = controls.median()

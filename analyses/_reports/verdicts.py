@@ -128,7 +128,8 @@ def how_claims_are_judged(seeds: int, scale: str) -> str:
     else:
         rule = (
             f"A test over seeds needs {ErrorRatio.enough_seeds} of them and these results have {seeds}, "
-            "so every verdict is provisional. A comparison is decided only if the intervals over prompts of all "
+            "so every verdict is provisional. "
+            "A comparison is decided only if the intervals over prompts of all "
             "one model's seeds lie apart from those of all the other's. A claim is reproduced if "
             "each of its comparisons goes its way, and is not reproduced at this scale if one goes "
             "against it."

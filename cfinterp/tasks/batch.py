@@ -13,6 +13,9 @@ from torch import Tensor
 from cfinterp.devices import Device
 from cfinterp.errors import require_choice
 
+HELD_OUT_LATENT = "held_out"
+"""A finite task's latent, [batch, 1], that marks the prompts on which to score and not to fit."""
+
 
 class Relation(NamedTuple):
     """An attention pattern that `hooks.head_scores` scores.

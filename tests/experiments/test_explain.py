@@ -223,3 +223,24 @@ def test_a_graphs_nonlinear_parts_are_quantities(own_registry, query):
 def test_bad_requests_are_refused(options, words):
     with pytest.raises(InputError, match=words):
         experiments.explain(cfinterp.load("regression"), **{"n": 4, "pairs": 64} | options)
+
+
+def test_a_nodes_zero_changes_no_quantity(own_registry):
+    def quantities(offset):
+        normal = causal.Normal()
+        world = causal.Graph(
+            b=causal.Normal(shared=True), u=normal, v=normal,
+            x=lambda v: v + offset,
+            y=lambda b, x, u: b * (x - offset) + u + 2 * offset,
+        )  # fmt: skip
+        task = tasks.from_graph("shifted", world, observed=["x", "y"], intervene="x", outcome="y")
+        return torch.cat(list(task.quantities.run(task.sample(16, n=8).latents).values()), 1)
+
+    assert torch.allclose(quantities(0), quantities(50), atol=0.1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_heavy_tails_do_not_hide_an_equation(seed):
+    site, how = hooks.Site("resid_post", 3, "query"), {"sources": "independent", "pairs": 256}
+    found = experiments.explain(cfinterp.load("mediator"), n=8, sites=site, seed=seed, **how)
+    assert found.sites["explained"].item() > 0.8

@@ -7,7 +7,7 @@ import torch
 
 import cfinterp
 from benchmarks.verdicts import hypotheses
-from cfinterp import causal, experiments, hooks, tasks
+from cfinterp import causal, experiments, hooks, metrics, tasks
 
 
 @pytest.fixture(scope="module")
@@ -84,3 +84,24 @@ def test_a_gradient_estimates_a_small_ablation(run):
         for e in (True, False)
     )
     assert (exact - estimated).norm() < 0.1 * exact.norm()
+
+
+def test_a_name_for_the_answer_changes_no_standing(run):
+    shift = run.task.algorithms["shift"]
+    steps = {name: shift.nodes[name] for name in shift.variables}
+    named = causal.Graph(**steps, total=shift.nodes["answer"], out=lambda total: total + 0)
+    rivals = {"shift": named, "abduct": run.task.algorithms["abduct"]}
+    verdict = experiments.compare_algorithms(run, rivals, n=8, quick=True)
+    assert verdict.standing == {"shift": "ruled out", "abduct": "supported"}
+
+
+def test_a_metrics_shuffled_control_finds_nothing():
+    run = cfinterp.load("equality")
+    pairs, site = causal.swaps(run.task, "graph", "left", 1024), hooks.Site("resid_post", 0, "b")
+    found = hooks.align(run.model, pairs, site, 4, metric=metrics.logit_diff, steps=30)
+    assert found.score.low > 10 and abs(found.controls["shuffled"].value) < found.score.value / 4
+
+
+def test_a_squared_error_is_not_estimated_from_its_gradient(run):
+    with pytest.raises(cfinterp.InputError, match="near zero"):
+        hooks.ablation_sweep(run.model, run.task.sample(4), exact=False)

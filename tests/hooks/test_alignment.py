@@ -142,11 +142,12 @@ def test_new_pairings_of_the_same_prompts_are_warned_of(noise, recwarn):
     hooks.align(model, pairs, site, **QUICK)
     assert not recwarn
     few = pairs._replace(source=pairs.source[torch.arange(48) % 4])
-    fitted, _, scored = three_parts([few.base, few.source], torch.arange(48))
-    assert len(scored) == 12 and not {*(fitted % 4).tolist()} & {*(scored % 4).tolist()}
-    one = pairs._replace(source=pairs.source[torch.zeros(48, dtype=torch.long)])
     with pytest.warns(UserWarning, match="100% of the scored pairs"):
-        hooks.align(model, one, site, **QUICK)
+        hooks.align(model, few, site, **QUICK)
+    fitted, _, scored = three_parts(
+        [pairs.base, pairs.source[torch.arange(48) // 2]], torch.arange(48)
+    )
+    assert len(scored) == 12 and not {*(fitted // 2).tolist()} & {*(scored // 2).tolist()}
     each_in_both_roles = pairs._replace(source=pairs.base[torch.arange(48).roll(1)])
     with pytest.warns(UserWarning, match="of the scored pairs"):
         hooks.align(model, each_in_both_roles, site, **QUICK)

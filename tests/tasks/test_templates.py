@@ -190,3 +190,9 @@ def test_a_bad_causalgym_file_is_refused(tmp_path, text, words):
     (tmp_path / "gym.json").write_text(text)
     with pytest.raises(InputError, match=words):
         tasks.read_templates(tmp_path / "gym.json")
+
+
+def test_a_rare_class_has_an_output():
+    number = causal.Categorical([1] * 50)
+    world = causal.Graph(a=number, b=number, c=number, s=lambda a, b, c: a + b + c)
+    assert tasks.from_template("sum", world, "{a} {b} {c}", answer="s").spec.d_output == 148

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cfinterp.experiments.algorithms.survey import Design, Survey, Variable, is_found
@@ -28,7 +29,7 @@ class _Result(NamedTuple):
 
 
 def renamed_inputs(design: Design, base: Batch) -> set[Variable]:
-    """The variables that only rename what the prompt shows, so that finding them says nothing."""
+    """The variables that only rename what the prompt shows, or the answer, so that finding them says nothing."""
 
     def distinct(values: Sequence[Tensor]) -> int:
         return len(
@@ -46,7 +47,22 @@ def renamed_inputs(design: Design, base: Batch) -> set[Variable]:
             few = count < len(base) / 4
             if few or own.numel() >= sum(each.numel() for each in inputs):
                 renamed.add(variable)
+    for name, graph in design.algorithms.items():
+        answer = values[name][graph.answer]
+        copies = [v for v in graph.variables if _is_answer(values[name][v], answer)]
+        # A class that is all of an algorithm, such as a subject's number, can still be located.
+        if answer.is_floating_point() or len(copies) < len(graph.variables):
+            renamed |= {Variable(name, v) for v in copies}
     return renamed
+
+
+def _is_answer(value: Tensor, answer: Tensor) -> bool:
+    """Whether a variable is the answer or some of its channels, up to a scale or its classes' names."""
+    own, theirs = (each.reshape(len(each), -1).cpu().double() for each in (value, answer))
+    if not answer.is_floating_point():
+        return len({len(x.unique(dim=0)) for x in (own, theirs, torch.cat([own, theirs], 1))}) == 1
+    own, theirs = (F.normalize(each - each.mean(0), dim=0) for each in (own, theirs))
+    return bool(((own.T @ theirs).abs().amax(1) > 1 - 1e-6).all())
 
 
 def own_variables(survey: Survey, algorithm: str, rivals: Collection[str]) -> list[Variable]:

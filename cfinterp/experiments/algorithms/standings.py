@@ -96,7 +96,7 @@ class Evidence:
 
     def _nothing_telling(self, name: str, found: pd.DataFrame) -> str:
         causes = [
-            f"{row.variable} only renames its inputs"
+            f"{row.variable} only renames its inputs or the answer"
             if Variable(name, row.variable) in self.renamed
             else f"a swap of the whole site has only {row.transmitted:z.2f} of the effect of "
             f"{row.variable}, so its subspace drives a pathway that the model does not use"

@@ -47,7 +47,7 @@ class Account(NamedTuple):
     def explained(self, seed: int) -> tuple[float, float, float]:
         """1 - Σ errors / Σ total, with its 95% interval."""
         if not self.findings:
-            return 0.0, 0.0, 0.0
+            return 0.0, math.nan, math.nan
         value, low, high = ratio_interval(self.errors, self.total, seed).tolist()
         return 1 - value, 1 - high, min(1 - low, 1.0)
 

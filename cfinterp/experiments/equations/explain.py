@@ -68,8 +68,10 @@ class Explanation:
 
     @property
     def sentences(self) -> list[str]:
-        """The algorithm in words, from the `shown` equations of the residual stream."""
+        """The algorithm in words, from the `shown` equations of the residual stream, if it has any."""
         terms = self.terms[self.terms["shown"] & self.terms["trusted"]]
+        if "resid_post" not in set(self.sites["site"]):
+            return []
         positions = list(self.sites["position"].dropna().unique())
         return story(
             terms[terms["site"] == "resid_post"].sort_values("layer", kind="stable"), positions
@@ -215,25 +217,25 @@ def _reading(adapter: Adapter, base: Batch, metric: Metric | None) -> tuple[str,
     assert base.targets is not None
     real, here = base.targets.is_floating_point(), base.to(adapter.device)
     if metric is not None:
-        return "change" if real else "level", lambda out, rows: metric(out, here[rows]).reshape(
-            len(rows), 1
-        )
+        return "change" if real else "level", lambda out, rows, own: metric(
+            out, here[rows].replace(clean_outputs=own)
+        ).reshape(len(rows), 1)
     if real:
-        return "change", lambda out, rows: out.reshape(len(rows), -1).float()
+        return "change", lambda out, rows, own: out.reshape(len(rows), -1).float()
     right = base.targets.to(adapter.device)[:, None]
     among = here.candidates
     if among is None and adapter.d_output == 2:
         among = torch.arange(2, device=adapter.device)
     among = None if among is None else among.expand(len(base), -1)
     if among is not None and among.shape[1] > 2:
-        return "class", lambda out, rows: among[rows].gather(
+        return "class", lambda out, rows, own: among[rows].gather(
             1, out.gather(1, among[rows]).argmax(1, True)
         )[:, 0]
     if among is None and here.wrong_targets is None:
-        return "class", lambda out, _: out.argmax(1)
+        return "class", lambda out, rows, own: out.argmax(1)
     rival: Any = here.wrong_targets if among is None else among.sum(1) - right[:, 0]
     wrong = rival[:, None]
-    return "level", lambda out, rows: (
+    return "level", lambda out, rows, own: (
         out.gather(1, right[rows]) - out.gather(1, wrong[rows])
     ).float()
 

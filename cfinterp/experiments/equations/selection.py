@@ -114,11 +114,12 @@ class Candidates:
         old = self.columns[..., chosen]
         before = _residuals(old, target)
         step = before - _residuals(self.columns[..., chosen + new], target)
-        products = ((step - step.mean()) * (before - before.mean())).sum(1)
         tried = len(self.factors) * NEIGHBOURS ** (len(new) - 1)
-        return bool(
-            products.sum() > -NormalDist().inv_cdf(FALSE_ALARMS / 4 / tried) * products.norm()
-        )
+        limit = -NormalDist().inv_cdf(FALSE_ALARMS / 8 / tried)
+        # A few huge pairs can hide a fit from the values, and not from their signs.
+        views = (step, before), (step.sign(), before.sign())
+        products = (((a - a.mean()) * (b - b.mean())).sum(1) for a, b in views)
+        return any(each.sum() > limit * each.norm() for each in products)
 
 
 class _State(NamedTuple):

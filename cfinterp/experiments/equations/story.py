@@ -13,24 +13,26 @@ from cfinterp.experiments.equations.terms import Term, parsed
 def story(terms: pd.DataFrame, positions: Sequence[str]) -> list[str]:
     """What each token carries, where products are formed, and how far values are centred."""
     if terms.empty:
-        return ["No equation in these quantities explains what crosses any site."]
+        return ["No equation in these quantities explains a named token of the residual stream."]
     terms = terms.assign(factors=terms["term"].map(parsed), part=terms["part"].fillna(""))
     tokens = [
-        (p, terms[terms["position"] == p]) for p in positions if (terms["position"] == p).any()
+        (f"{position} token" + (f", for the {part}," if part else ""), rows)
+        for position in positions
+        for part, rows in terms[terms["position"] == position].groupby("part")
     ]
-    carried = " ".join(_carried(position, rows) for position, rows in tokens)
-    products = [text for position, rows in tokens for text in _products(position, rows)]
+    carried = " ".join(_carried(token, rows) for token, rows in tokens)
+    products = [text for token, rows in tokens for text in _products(token, rows)]
     formed = ["The model multiplies " + "; ".join(products) + "."] * bool(products)
     return [carried, *formed, *_centring(terms)]
 
 
-def _carried(position: str, terms: pd.DataFrame) -> str:
+def _carried(token: str, terms: pd.DataFrame) -> str:
     layers = [(layer, _crossing(rows)) for layer, rows in terms.groupby("layer")]
     spans = []
     for what, same in itertools.groupby(layers, key=lambda each: each[1]):
         numbers = [str(layer) for layer, _ in same]
         spans.append(f"{what} after layer{'s' if len(numbers) > 1 else ''} {_listed(numbers)}")
-    return f"The {position} token carries {', then '.join(spans)}."
+    return f"The {token} carries {', then '.join(spans)}."
 
 
 def _crossing(terms: pd.DataFrame) -> str:
@@ -58,7 +60,7 @@ def _is_done(factors: Term) -> bool:
     return all(factor.origin == "source" for factor in factors)
 
 
-def _products(position: str, terms: pd.DataFrame) -> Iterator[str]:
+def _products(token: str, terms: pd.DataFrame) -> Iterator[str]:
     """For each product, how much of it is formed after each layer, by the terms' coefficients."""
     terms = terms[terms["coefficient"].notna()]
     keys = [(r.part, *sorted(f.quantity for f in r.factors)) for r in terms.itertuples()]
@@ -70,9 +72,15 @@ def _products(position: str, terms: pd.DataFrame) -> Iterator[str]:
         shares = (weights * done).groupby(own["layer"]).sum() / weights.groupby(own["layer"]).sum()
         steps = shares.diff().fillna(shares)
         if late and done.any() and (steps > -0.05).all():
-            where = [f"layer {layer} ({step:.0%})" for layer, step in steps.items() if step > 0.05]
+            firsts = [0, *(layer + 1 for layer in steps.index[:-1])]  # a layer may be unexplained
+            where = [
+                (f"layer {layer}" if layer == first else f"layers {first} to {layer}")
+                + f" ({step:.0%})"
+                for first, (layer, step) in zip(firsts, steps.items(), strict=True)
+                if step > 0.05
+            ]
             rest = "·".join(name for name in key[1:] if name not in late)
-            yield f"{'·'.join(sorted(late))} into {rest} at the {position} token in {_listed(where)}"
+            yield f"{'·'.join(sorted(late))} into {rest} at the {token} in {_listed(where)}"
 
 
 def _centring(terms: pd.DataFrame) -> Iterator[str]:

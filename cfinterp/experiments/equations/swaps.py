@@ -19,8 +19,8 @@ from cfinterp.tasks import Batch
 MINIBATCH = 128
 
 Asked = str | Site | Alignment | Sequence[Site]
-Reading = Callable[[Tensor, Tensor], Tensor]
-"""From the outputs on some rows of the pairs, and those rows, to what is explained."""
+Reading = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From the outputs on some rows of the pairs, those rows and their own outputs, to what is explained."""
 
 
 class Place(NamedTuple):
@@ -108,7 +108,9 @@ def run_swaps(
                     batch.run([swap._replace(source=number) for swap in place.swaps])[0]
                     for place in where
                 ]
-            parts.append(torch.stack([read(each, batch.rows).cpu() for each in outputs]))
+            parts.append(
+                torch.stack([read(each, batch.rows, outputs[0]).cpu() for each in outputs])
+            )
             advance(1)
     found = torch.cat(parts, 1)[:, batches.rows.argsort()]
     require(

@@ -52,6 +52,8 @@ class Objective:
     measure: "Scoring" = None
     asked: Batch | None = None
     """For a metric: the base prompts, with the answer after the swap as the right one."""
+    signs: Float[Tensor, " pairs"] | None = None
+    """For a metric's shuffled control: -1 where the metric should move the other way."""
 
     @classmethod
     def of(
@@ -120,6 +122,9 @@ class Objective:
 
     def shuffled(self, generator: torch.Generator) -> "Objective":
         """The same answers, dealt to other pairs."""
+        if self.asked is not None:
+            signs = 2.0 * torch.randint(2, (len(self.wanted),), generator=generator) - 1
+            return replace(self, signs=signs.to(self.wanted.device))
         order = torch.randperm(len(self.wanted), generator=generator).to(self.wanted.device)
         dealt = {"wanted": self.wanted[order], "weights": self.weights * self.weights[order]}
         if self.allowed is not None:  # another prompt's answer may be no candidate here
@@ -128,9 +133,7 @@ class Objective:
             if self.changed.all() and self.allowed.shape[-1] == 2:  # dealing would change nothing
                 heads = torch.rand(self.own.shape, generator=generator).to(self.own.device) < 0.5
                 dealt["wanted"] = self.wanted.where(heads, self.own)
-        if self.asked is None or self.asked.targets is None:
-            return replace(self, **dealt)  # type: ignore[arg-type]
-        return replace(self, asked=self.asked.replace(targets=self.asked.targets[order]), **dealt)  # type: ignore[arg-type]
+        return replace(self, wanted=dealt["wanted"], weights=dealt["weights"])
 
     def among_candidates(self, logits: Float[Tensor, "batch ..."], rows: Tensor) -> Tensor:
         """The logits, with those of classes that cannot be the answer far below the rest."""
@@ -149,7 +152,8 @@ class Objective:
         if self.asked is not None and callable(self.measure):
             sign = -1 if metrics.name_of(self.measure, self.asked) in _LOSSES else 1
             asked = self.asked[rows].replace(clean_outputs=unswapped)
-            return sign * self.measure(logits, asked) * self.changed[rows]
+            counted = self.changed[rows] * (1 if self.signs is None else self.signs[rows])
+            return sign * self.measure(logits, asked) * counted
         wanted, own = self.wanted[rows][..., None], self.own[rows][..., None]
         others = self.among_candidates(unswapped, rows).scatter(-1, wanted, -torch.inf)
         rival = own.where(own != wanted, others.argmax(-1, True))

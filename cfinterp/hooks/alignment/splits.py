@@ -14,6 +14,7 @@ from cfinterp.devices import seeded
 from cfinterp.errors import require
 from cfinterp.hooks.core.repeats import PROMPT_FIELDS, prompt_keys
 from cfinterp.tasks import Batch
+from cfinterp.tasks.batch import HELD_OUT_LATENT
 
 FEWEST_PAIRS = 16
 MOST_REUSED = 0.1
@@ -35,28 +36,41 @@ def distinct_rows(base: Batch, sources: Sequence[Batch], seed: int) -> Int[Tenso
 def three_parts(batches: Sequence[Batch], order: Int[Tensor, " rows"]) -> tuple[Tensor, ...]:
     """Five eighths of the pairs to fit, an eighth to choose and a quarter to score.
 
-    Where prompts recur, the scored pairs are groups that share no prompt with the rest, if the pairs
-    fall into such groups.
+    The scored pairs share no prompt with the rest, if the task holds prompts out or if prompts recur
+    only within small groups of pairs.
     """
+    apart = _held_out(batches, order)
+    apart = _small_groups(batches, order) if apart is None else apart
+    if apart is not None and len(order) / 10 <= apart.sum() <= len(order) / 2:
+        rest = order[~apart]
+        return *rest.tensor_split([5 * len(rest) // 6]), order[apart]
+    parts = order.tensor_split([5 * len(order) // 8, 3 * len(order) // 4])
+    _warn_of_reuse(batches, parts[0], parts[2])
+    return tuple(parts)
+
+
+def _held_out(batches: Sequence[Batch], order: Tensor) -> Tensor | None:
+    marks = [batch.latents.get(HELD_OUT_LATENT) for batch in batches]
+    if marks[0] is None or not all(m is not None and torch.equal(m, marks[0]) for m in marks):
+        return None
+    return marks[0].cpu().reshape(len(batches[0]), -1).any(1)[order]
+
+
+def _small_groups(batches: Sequence[Batch], order: Tensor) -> Tensor | None:
+    """A quarter of the pairs, in whole groups. Large groups would make it unlike the rest."""
     numbers: dict[object, int] = {}
-    ends = torch.tensor(
+    ends = np.array(
         [[numbers.setdefault(k, len(numbers)) for k in prompt_keys(b)] for b in batches]
     )
-    base, *sources = ends[:, order].numpy()
+    base, *sources = ends[:, order.numpy()]
     joined = np.tile(base, len(sources)), np.concatenate(sources)
     links = coo_array((np.ones(len(joined[0])), joined), shape=(len(numbers),) * 2)
     groups = connected_components(links, directed=False)[1][base]
-    sizes, scored, total = np.bincount(groups), set(), 0
-    for group in dict.fromkeys(groups[::-1].tolist()):
-        if total < len(order) - 3 * len(order) // 4 and total + sizes[group] <= len(order) / 3:
-            scored.add(group)
-            total += sizes[group]
-    if sizes.max() == 1 or total < len(order) / 8:
-        parts = order.tensor_split([5 * len(order) // 8, 3 * len(order) // 4])
-        _warn_of_reuse(batches, parts[0], parts[2])
-        return tuple(parts)
-    apart = torch.from_numpy(np.isin(groups, list(scored)))
-    return *order[~apart].tensor_split([5 * (len(order) - int(total)) // 6]), order[apart]
+    sizes = np.bincount(groups)
+    if not 1 < sizes.max() <= max(2, len(order) / 50):
+        return None
+    shuffled = torch.randperm(len(sizes), generator=seeded("groups", int(order[0]))).numpy()
+    return torch.from_numpy(np.isin(groups, shuffled[sizes[shuffled].cumsum() <= len(order) / 4]))
 
 
 def _warn_of_reuse(

@@ -210,8 +210,8 @@ def ablation_sweep(
         by_position: As in `ablate`.
         attention_mask: For token ids, 0 at padding.
         max_bytes: About how much memory one layer of a pass may take.
-        exact: With False, estimate every effect from the gradient, in one backward pass. That finds
-            the components worth ablating, and understates large effects.
+        exact: With False, estimate every effect from the gradient, in one backward pass. That
+            understates large effects, most of all on a loss, so ablate the leaders exactly.
         seed: Seeds the intervals.
 
     Returns:
@@ -262,6 +262,11 @@ def ablation_sweep(
         elif positions is not None and adapter.is_causal:
             _require_a_later_target(prompts, positions)
     ablations = [list(map(replacements.at, cell)) for cell in cells]
+    require(
+        exact or metrics.name_of(metric, prompts) not in ("kl", "mse"),
+        "The gradient of a squared error or a KL divergence is near zero in an intact model, so it "
+        "estimates no effect. Use exact=True, or a metric such as `metrics.logit_diff`.",
+    )
     measure, doing = (sweep, "Ablating") if exact else (estimate, "Estimating")
     intact, ablated = measure(adapter, prompts, ablations, metric, doing, max_bytes)
     scored = ((prompts.total_weights > 0) | (not built_in)).to(intact.device)

@@ -31,6 +31,9 @@ def quantities(
     For a linear graph that is the best estimate of each arrow's slope, as `b_<parent>_<child>`. No
     estimate is known for other graphs, so the true parameters stand in for it, together with the
     parts of the equations that are not linear. `rival` gives the slope that ignores the graph.
+
+    Each node is measured from its mean over all prompts, as the model sees it. Far from zero, a node
+    would be nearly constant, and could stand in for a coefficient.
     """
     observed = declared.observed
     index = "index" if "z" in declared.graph.nodes else "z"
@@ -44,11 +47,14 @@ def quantities(
         name = "b_naive" if len(declared.outcomes) == 1 else f"b_naive_{outcome}"
         nodes[name] = Wired(["examples", "n"], partial(_naive, rival.nodes["naive_slope"], place))
     for place, name in enumerate(observed):
+        centre = declared.units[name][0]
         if indexed:
-            nodes[f"{name}_z"] = Wired(["examples", index], partial(_column, take, place))
+            nodes[f"{name}_z"] = Wired(["examples", index], partial(_column, take, place, centre))
         if name in (declared.intervene, *declared.outcomes) or not indexed:
-            nodes[f"{name}_mean"] = Wired(["examples", "n"], partial(_column, mean_of_first, place))
-    nodes["value_"] = lambda value: value
+            nodes[f"{name}_mean"] = Wired(
+                ["examples", "n"], partial(_column, mean_of_first, place, centre)
+            )
+    nodes["value_"] = lambda value: value - declared.units[declared.intervene][0]
     return Graph(**nodes | ({} if linear is not None else _true_parts(declared, index, indexed)))
 
 
@@ -60,8 +66,8 @@ def _naive(slopes: Any, place: int, examples: Tensor, n: Tensor) -> Tensor:
     return slopes(examples, n)[:, place, None]
 
 
-def _column(reduce: Function, place: int, examples: Tensor, by: Tensor) -> Tensor:
-    return reduce(examples, by)[:, place, None]
+def _column(reduce: Function, place: int, centre: float, examples: Tensor, by: Tensor) -> Tensor:
+    return reduce(examples, by)[:, place, None] - centre
 
 
 def _true_parts(declared: Declaration, index: str, indexed: bool) -> dict[str, Any]:
@@ -138,7 +144,7 @@ class _Steps(TorchFunctionMode):
         elif name in _SIGNS and len(texts) == 2:
             text = f"({texts[0]}{_SIGNS[name]}{texts[1]})"
         else:
-            text = f"{name}({', '.join(texts)})"
+            text = f"{'_'.join([name, *(kwargs or {})])}({', '.join(texts)})"
         moved = any(each[2] for each in known)
         scaled = name in ("div", "truediv") and len(known) == 1 and texts[0] == known[0][1]
         whole = result.shape == known[0][0].shape and result.ndim == 2

@@ -16,7 +16,7 @@ from cfinterp.devices import seeded
 from cfinterp.errors import InputError, require, require_choice
 from cfinterp.stats import Estimate
 from cfinterp.tasks.base import Predictor, Task
-from cfinterp.tasks.batch import Batch
+from cfinterp.tasks.batch import HELD_OUT_LATENT, Batch
 from cfinterp.tasks.pairs import Pairs
 from cfinterp.tasks.scoring import mean_over_reads
 from cfinterp.tasks.spec import Spec
@@ -212,6 +212,9 @@ class TemplateTask(Task):
             self._choices(nodes),
         )
         two, own = choices.shape[1] == 2, isinstance(self.vocabulary, OwnVocabulary)
+        marks = (
+            {HELD_OUT_LATENT: template.is_held_out(nodes)[:, None]} if template.holds_out else {}
+        )
         return Batch(
             inputs=classes.new_tensor(
                 [each.ids + [0] * (length - len(each.ids)) for each in tokens]
@@ -220,7 +223,7 @@ class TemplateTask(Task):
             targets=choices.gather(1, classes[:, None])[:, 0],
             wrong_targets=choices.gather(1, 1 - classes[:, None])[:, 0] if two else None,
             candidates=None if own else choices,
-            latents=nodes | {ALL: torch.stack(list(nodes.values()), 1)},
+            latents=nodes | {ALL: torch.stack(list(nodes.values()), 1)} | marks,
             positions=dict(zip(template.positions, ends.T, strict=True)) | {"query": lengths - 1},
             mask=None if mask.all() else mask,
             describe=self._labels,

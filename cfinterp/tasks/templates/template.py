@@ -15,6 +15,7 @@ from torch import Tensor
 from cfinterp.causal import Graph
 from cfinterp.causal.graph import Values, Wired
 from cfinterp.errors import InputError, require, require_choice
+from cfinterp.tasks.batch import HELD_OUT_LATENT
 from cfinterp.tasks.graphs.declaration import fixed_draws
 
 Words = Sequence[str] | Callable[..., str]
@@ -58,8 +59,8 @@ class Template:
         self.slots = self.pieces[1::2]
         require(self.slots, f"The text needs a slot, such as {{{next(iter(graph.nodes))}}}.")
         require(
-            ALL not in graph.nodes and "query" not in self.slots,
-            f"No node may be called {ALL!r} and no slot 'query', which is the last token. Rename it.",
+            not {ALL, HELD_OUT_LATENT} & set(graph.nodes) and "query" not in self.slots,
+            f"No node may be called {ALL!r} or {HELD_OUT_LATENT!r}, and no slot 'query'. Rename it.",
         )
         for slot in self.slots:
             require_choice(
@@ -78,14 +79,23 @@ class Template:
             for name, root in graph.roots.items()
         }
         self.survey = self.run(roots)
-        ends = torch.tensor([[1e-9], [1 - 1e-9]], dtype=torch.float64)
-        most = {name: int(root.quantile(ends).max()) for name, root in graph.roots.items()}
-        self.classes = {n: max(int(v.max()), most.get(n, 0)) + 1 for n, v in self.survey.items()}
+        rare = self.run(self._rare_roots())
+        self.classes = {n: int(max(v.max(), rare[n].max())) + 1 for n, v in self.survey.items()}
         self.tables = {slot: self._table(slot, "") for slot in self.slots}
         self.answers = self._table(
             answer, (" " if " " in text and not text[-1].isspace() else ""), answer
         )
         require(self.classes[answer] > 1, f"The answer {answer!r} is always 0. It must vary.")
+
+    def _rare_roots(self) -> Values:
+        """Every combination of the roots' classes, or if those are too many, their extremes."""
+        roots, levels = self.graph.roots, torch.tensor([1e-9, 1 - 1e-9], dtype=torch.float64)
+        ends = {name: root.quantile(levels).long().tolist() for name, root in roots.items()}
+        if math.prod(high - low + 1 for low, high in ends.values()) > MOST_WORDS:
+            high = {name: v > v.float().mean() for name, v in self.survey.items()}
+            return {name: torch.tensor(ends[name])[high[name].long()] for name in roots}
+        grids = torch.meshgrid(*(torch.arange(a, b + 1) for a, b in ends.values()), indexing="ij")
+        return dict(zip(roots, grids, strict=True))
 
     def draw(self, size: int, generator: torch.Generator) -> Values:
         """Roots, each [size, 1]."""
@@ -149,8 +159,11 @@ class Template:
 
     @cached_property
     def shown(self) -> set[str]:
-        """The nodes whose own number stands in the text."""
-        return {slot for slot in self.slots if slot not in self.words and slot != self.answer}
+        """The nodes that a slot shows alone, with a word of its own for each class."""
+        alone = (
+            t for t in self.tables.values() if len(t.parents) == 1 and len(t.words) == len(t.places)
+        )
+        return {table.parents[0] for table in alone} - {self.answer}
 
     def reader(self, name: str) -> Wired:
         """A node of an algorithm that is this node of the world."""
