@@ -29,7 +29,7 @@ class _Result(NamedTuple):
 
 
 def renamed_inputs(design: Design, base: Batch) -> set[Variable]:
-    """The variables that only rename what the prompt shows, or the answer, so that finding them says nothing."""
+    """The variables that only rename what the prompt shows, or the answer. Finding them says nothing."""
 
     def distinct(values: Sequence[Tensor]) -> int:
         return len(

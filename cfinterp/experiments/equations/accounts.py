@@ -21,6 +21,8 @@ from cfinterp.stats import ratio_interval, rounded
 from cfinterp.tasks import Batch, Task
 
 MOST_RIVALS, MOST_SETS = 3, 1000
+CONFIRMED = 0.25
+"""Terms that fail the test of chance are kept if the scored pairs show this much more explained."""
 CLOSE = 0.02
 """A smaller set of variables is preferred if it explains at most this much less."""
 
@@ -114,9 +116,14 @@ class Equations:
             return torch.cat([self._scoring[..., terms], constant], 2)
 
         chosen, total = self._candidates.select(choosing), self._centred(scoring).square().sum(1)
+        best = fit(columns(chosen), scoring)
+        # With few pairs no single step may be beyond chance, although the whole equation is.
+        longer = self._candidates.select(choosing, tested=False)
+        whole = fit(columns(longer), scoring)
+        if (best.errors - whole.errors).sum() > CONFIRMED * total.sum():
+            chosen, best = longer, whole
         if not chosen:
             return Account([], total, total)
-        best = fit(columns(chosen), scoring)
         stability = self._candidates.stability(choosing, chosen, self._seed)
         substitutes = self._candidates.substitutes(choosing, chosen, MOST_RIVALS)
         findings = []
