@@ -218,7 +218,8 @@ class Task(ABC):
         require(self.variables, f"The {self.name} task defines no `variables` and `make_pairs`.")
         variable = self.variables[0] if variable is None else variable
         require_choice("variable", variable, self.variables)
-        return self.make_pairs(size, variable, seed, self.typical_n if n is None else n)
+        pairs = self.make_pairs(size, variable, seed, self.typical_n if n is None else n)
+        return pairs._replace(base=pairs.base.replace(task=self))
 
     def make_pairs(self, size: int, variable: str, seed: int, n: int) -> Pairs:
         """Do the work of `pairs`. A task that lists `variables` must write it."""
@@ -400,4 +401,8 @@ class Task(ABC):
         for name, prediction in predictions.items():
             label = "error" if name == "model" else f"{name}_error"
             figures[label] = mean_over_reads(read_errors(prediction, batch), batch)
+        if "accuracy" in figures and batch.targets is not None:
+            given = self.answer_parts(predictions["model"].argmax(-1))
+            for part, true in self.answer_parts(batch.targets).items():
+                figures[f"{part}_accuracy"] = mean_over_reads(given[part] == true, batch)
         return figures

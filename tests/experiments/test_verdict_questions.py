@@ -105,3 +105,23 @@ def test_a_metrics_shuffled_control_finds_nothing():
 def test_a_squared_error_is_not_estimated_from_its_gradient(run):
     with pytest.raises(cfinterp.InputError, match="near zero"):
         hooks.ablation_sweep(run.model, run.task.sample(4), exact=False)
+
+
+def test_a_graphs_task_is_learned_and_judged(own_registry, tmp_path):
+    """The prompt's examples give the slope, and z's example gives the rest of the answer."""
+    normal = causal.Normal()
+    world = causal.Graph(
+        b=causal.Normal(1, 0.3, shared=True), x=normal, u=normal, y=lambda b, x, u: b * x + u
+    )
+    tasks.from_graph("line", world, observed=["x", "y"], intervene="x", outcome="y", n_max=4)
+    run = cfinterp.train("line", tmp_path, steps=600, n_layers=3, d_model=32, progress=False)
+    assert run.evaluate()["slope"].low > 0.8
+    no_z = causal.Graph(
+        mean=lambda y: y[:, :4].mean(1, True), answer=lambda mean, value: mean + value
+    )
+    rivals = {
+        "no_z": no_z,
+        **{name: run.task.algorithms[name] for name in ("shift", "total_effect")},
+    }
+    verdict = experiments.compare_algorithms(run, rivals, quick=True, pairs=1536)
+    assert verdict.standing["no_z"] == "ruled out" and verdict.winners, verdict

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cfinterp import InputError, hooks
+import cfinterp
+from cfinterp import InputError, hooks, tasks
 from cfinterp.devices import seeded
 from cfinterp.tasks import Batch, GridWorld
 from cfinterp.tasks.gridworld.world import ACTIONS, BASELINES, SYMBOLS
@@ -141,3 +142,27 @@ def test_bad_options():
         GridWorld(dynamics=("jump", *ACTIONS[1:]))
     with pytest.raises(InputError, match="no pairs"):
         GridWorld("synthesis").pairs(4)
+
+
+def test_heading_and_cell_are_scored_apart():
+    run = cfinterp.load("gridworld")
+    figures = run.evaluate(256)
+    assert (
+        figures["heading_accuracy"].value
+        >= figures["accuracy"].value
+        <= figures["cell_accuracy"].value
+    )
+    pairs, how = run.task.pairs(128, n=8), {"positions": ["query"], "layers": [1]}
+    heading, cell = (
+        hooks.interchange(run.model, pairs, part=part, **how)["score"].item()
+        for part in ("heading", "cell")
+    )
+    assert heading > 0.9 and cell < 0.3
+
+
+def test_both_algorithms_give_the_true_pose():
+    task = tasks.GridWorld()
+    batch = task.draw_base(256, torch.Generator().manual_seed(0), 8)
+    assert all(
+        torch.equal(task.answer_of(each, batch), batch.targets) for each in task.algorithms.values()
+    )

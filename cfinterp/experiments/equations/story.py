@@ -12,6 +12,7 @@ from cfinterp.experiments.equations.terms import Term, parsed
 
 def story(terms: pd.DataFrame, positions: Sequence[str]) -> list[str]:
     """What each token carries, where products are formed, and how far values are centred."""
+    terms = terms[~(terms["stability"] < 0.5)]  # most resamples put something else in their place
     if terms.empty:
         return ["No equation in these quantities explains a named token of the residual stream."]
     terms = terms.assign(factors=terms["term"].map(parsed), part=terms["part"].fillna(""))

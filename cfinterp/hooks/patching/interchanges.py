@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from cfinterp.errors import InputError, require
+from cfinterp.errors import InputError, require, require_choice
 from cfinterp.hooks.core.paired import Contrast
 from cfinterp.hooks.core.positions import Places, rows_for
 from cfinterp.hooks.core.sites import SiteName
@@ -27,6 +27,7 @@ def interchange(
     by: str | Iterable[str] | None = None,
     positions: Places = None,
     layers: Iterable[int] | None = None,
+    part: str | None = None,
     max_bytes: int | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
@@ -42,6 +43,7 @@ def interchange(
         by: As in `patch`.
         positions: As in `patch`.
         layers: The layers to patch; all by default.
+        part: Score one part of a composite class alone, such as the grid world's `"heading"`.
         max_bytes: As in `patch`.
         seed: Seeds the intervals.
 
@@ -65,7 +67,16 @@ def interchange(
     if (targets := pairs.base.targets) is None:
         raise InputError("The base prompts need targets, to measure the answer from.")
     real = targets.is_floating_point()
-    differs = (pairs.answer != targets).any(-1) if real else pairs.answer != targets
+
+    def pick(classes: Tensor) -> Tensor:
+        if part is None:
+            return classes
+        parts = pairs.base.task.answer_parts(classes) if pairs.base.task and not real else {}
+        require_choice("part of the answer", part, parts)
+        return parts[part]
+
+    differs = pick(pairs.answer) != pick(targets)
+    differs = differs.any(-1) if real else differs
     changed = sum_over_reads(differs, pairs.base)
     require(
         changed.any(), f"Changing {pairs.variable} changes no answer, so nothing can be scored."
@@ -79,8 +90,12 @@ def interchange(
         )
         if real:
             return sum_over_reads(((outputs - own) * (answer - own)).sum(-1), chunk)
-        chance = outputs.softmax(-1).gather(-1, answer[..., None])[..., 0]
-        return sum_over_reads(chance * (answer != own), chunk)
+        right = (
+            pick(torch.arange(outputs.shape[-1], device=outputs.device)) == pick(answer)[..., None]
+        )
+        return sum_over_reads(
+            (outputs.softmax(-1) * right).sum(-1) * (pick(answer) != pick(own)), chunk
+        )
 
     contrast = Contrast(Adapter(model), pairs, towards_answer, max_bytes=max_bytes)
     table, found = patch_grid(contrast, site, by, positions, layers)
