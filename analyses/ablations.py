@@ -69,7 +69,9 @@ def study(options: Options) -> plots.Report:
         *(compare_errors(b, mlp) for b in bare),
     )
     claim(
-        report, "attention-only error falls from 2 to 4 to 8 layers", *map(contrast, bare[1:], bare)
+        report,
+        "attention-only error falls from 2 to 4 to 8 layers",
+        *map(compare_errors, bare[1:], bare),
     )
     claim(
         report,

@@ -81,7 +81,7 @@ def study(options: Options) -> plots.Report:
         claim(
             report,
             f"among {kind} models, error falls with each doubling of depth",
-            *map(contrast, by_depth[1:], by_depth),
+            *map(compare_errors, by_depth[1:], by_depth),
         )
     show_contrasts(report)
     explain(report, "depth_vs_heads", rows_of(errors, n=n))

@@ -198,9 +198,7 @@ def _sweep(
     leaders = [ranked, strong.sort_values("score").groupby("kind").tail(3)]
     leaders.append(estimates.nlargest(LEADING_ESTIMATES, "effect"))
     screened = sweep(SCREENING, True, {head for table in leaders for head in heads_of(table)})
-    named = sweep(
-        len(batch), True, {*heads_of(ranked[:1]), *heads_of(screened.nlargest(2, "effect"))}
-    )
+    named = sweep(len(batch), True, {*heads_of(ranked), *heads_of(screened.nlargest(2, "effect"))})
     both = pd.concat([named, screened, estimates]).drop_duplicates(["layer", "head"])
     return both.sort_values(["layer", "head"], ignore_index=True)
 
@@ -247,7 +245,7 @@ def _ablations(
         f"Each head's {score} against the rise in error when it alone is ablated, on {prompts:,} prompts. "
         + (
             f"Only the {len(full)} heads that lead in score or estimate were ablated: on {SCREENING} "
-            "prompts, unless the findings name them. The other effects are estimated from the gradient. "
+            "prompts, unless they lead in score or cost. The other effects are estimated from the gradient. "
             if len(full) < len(ranked)
             else ""
         )

@@ -8,6 +8,7 @@ import torch
 from cfinterp import hooks, probes
 from cfinterp.activations import Activations
 from cfinterp.errors import require
+from cfinterp.experiments.subject import working_sites
 from cfinterp.hooks.core.repeats import prompt_groups
 from cfinterp.models import Adapter
 from cfinterp.tasks import Batch
@@ -44,9 +45,7 @@ def probe_latents(
         targets,
         f"The {task.name} task has nothing to probe. Give its batches latents and positions.",
     )
-    sites = [
-        name for name in ("resid_pre", "z", "mlp_out", "resid_post") if name in Adapter(model).sites
-    ]
+    sites = working_sites(Adapter(model), ("resid_pre", "z", "mlp_out", "resid_post"))
     whole = hooks.collect(model, batch, sites, torch.cat(list(map(batch.position, targets)), 1))
     tables, start, groups = [], 0, prompt_groups(batch)
     for name, latents in targets.items():

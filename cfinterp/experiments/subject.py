@@ -1,10 +1,12 @@
 """The model and the task that an experiment is about."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from cfinterp.errors import require
+from cfinterp.models import Adapter, Model
 from cfinterp.tasks import Task
 from cfinterp.training import Run
 
@@ -34,3 +36,10 @@ def model_and_task(run: Run | Any, task: Task | None) -> tuple[Any, Task]:
 def usual_pairs(model: Any, ours: int, pretrained: int) -> int:
     """How many pairs to use by default: pretrained models are far slower."""
     return ours if getattr(model, "tokenizer", None) is None else pretrained
+
+
+def working_sites(adapter: Adapter, names: Iterable[str]) -> list[str]:
+    """Those of the sites that the model has and uses. An MLP-only model's attention writes nothing."""
+    model = adapter.model
+    idle = ("z", "attn_out") if isinstance(model, Model) and not model.config.has_attention else ()
+    return [name for name in names if name in adapter.sites and name not in idle]

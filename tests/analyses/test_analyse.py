@@ -46,6 +46,7 @@ def test_a_pretrained_models_named_heads_get_more_prompts(pretrained):
     again = table["prompts"] == 32
     assert set(table["prompts"]) == {8, 32} and "fewer than 32" not in repr(report)
     assert table["effect"][again].tolist() == pytest.approx(whole["effect"][again], abs=1e-5)
+    assert table["exact"][again].all() and whole["exact"].all()
     named = {(row["layer"], row["head"]) for row in report.results["top_heads"]}
     assert named <= set(zip(table["layer"][again], table["head"][again], strict=True))
 

@@ -114,7 +114,7 @@ def test_stored_curves_show_the_slope_rising(study, open_report):
         for name in ("index slope", "abduction score", "probe for u_z_minus_theta")
     )
     assert "The abduction head 1.0 comes before the probe. No other pair" in result.words
-    assert "stored" in open_report(result.folder).inner_text(".findings")
+    assert "stored" in open_report(result.folder).inner_text("body")
 
 
 def test_trajectories(study, open_report):

@@ -3,6 +3,7 @@
 import math
 import runpy
 import shutil
+from dataclasses import astuple
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,11 +29,14 @@ def errors(*values):
 def test_variants_are_compared_in_pairs_over_seeds():
     spread = [1, 2, 4, 8, 16, 32]
     worse, better = errors(*spread), errors(*(0.95 * each for each in spread))[::-1]
-    assert compare_errors(better, worse)[-2:] == (pytest.approx(2 / 2**6), "held")
+    assert astuple(compare_errors(better, worse))[-2:] == (pytest.approx(2 / 2**6), "held")
     assert compare_errors(worse, better).verdict == "failed"
     assert compare_errors(worse, better, 1.25).verdict == "held"
     one_against = errors(1.01, *(0.5 * each for each in spread[1:]))
-    assert compare_errors(one_against, worse)[-2:] == (pytest.approx(4 / 2**6), "inconclusive")
+    assert astuple(compare_errors(one_against, worse))[-2:] == (
+        pytest.approx(4 / 2**6),
+        "inconclusive",
+    )
     assert compare_errors(worse, worse).verdict == "inconclusive"
     assert math.isnan(compare_errors(better[1:], worse).p)  # five pairs cannot be tested
     assert compare_errors(worse[:0], worse).verdict == "inconclusive"

@@ -21,7 +21,7 @@ close = functools.partial(torch.testing.assert_close, atol=2e-3, rtol=1e-3)
 def case(request):
     """A run's model, clean and corrupt prompts of one length, and `to_lens` of them."""
     run = cfinterp.load(request.param, device="cpu")
-    batch = run.task.sample(4, n=run.task.sizes[0] + 2)
+    batch = run.task.sample(4, n=min(run.task.sizes[0] + 2, run.task.sizes[-1]))
     clean, corrupt = batch[:2], batch[2:]
     return run.model, clean, corrupt, *run.model.to_lens(clean, corrupt)
 

@@ -101,8 +101,8 @@ def test_a_tokenizer_reads_the_whole_text(gpt2):
 
 
 def test_classes_are_scored_among_the_candidates(gpt2):
-    pairs = causal.swaps(agreement().for_model(gpt2), "graph", "number", 96)
-    site, how = hooks.Site("resid_post", 10, "query"), {"method": "linear", "controls": False}
+    pairs = causal.swaps(agreement().for_model(gpt2), "graph", "number", 256)
+    site, how = hooks.Site("resid_post", 11, "query"), {"method": "linear", "controls": False}
     among, top, gain = (
         hooks.align(gpt2, pairs, site, metric=m, **how)
         for m in (None, "top_token", metrics.logit_diff)

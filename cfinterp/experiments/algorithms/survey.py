@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cfinterp import causal
 from cfinterp.errors import require_choice
+from cfinterp.experiments.subject import working_sites
 from cfinterp.hooks import Alignment, Alignments, Site
 from cfinterp.hooks.alignment.fitting import Recipe
 from cfinterp.hooks.alignment.objective import differs
@@ -107,7 +108,7 @@ def stream_sites(adapter: Adapter, base: Batch, positions: Iterable[str]) -> lis
 
 def writing_sites(adapter: Adapter, positions: Sequence[str]) -> tuple[Site, ...]:
     """What each attention layer and MLP adds to the residual stream at these positions."""
-    names: list[str] = [name for name in ("attn_out", "mlp_out") if name in adapter.sites]
+    names = working_sites(adapter, ("attn_out", "mlp_out"))
     return tuple(
         Site(name, layer, position)
         for position in positions

@@ -191,6 +191,6 @@ def _naive_slope(
     centred = examples - mean_of_first(examples, n)[:, None]
     if centred.device.type != "mps":  # which has no float64
         centred = centred.double()
-    typical = typical_covariance(declared).to(centred)
+    typical = typical_covariance(declared).to(centred.dtype).to(centred.device)
     moments = n[:, None] * mean_of_first(x(centred) * centred, n) + typical
     return (y(moments) / x(moments).clamp_min(torch.finfo(moments.dtype).tiny)).to(examples)
