@@ -16,7 +16,7 @@ from cfinterp.commands import announce
 from cfinterp.errors import require
 
 SAMPLE = Path(__file__).parent / "stored" / "tagged_sample.txt"
-Sentence = tuple[tuple[str, ...], ...]
+Sentence = tuple[Sequence[str], Sequence[str]]
 """A sentence's words, and then their tags."""
 
 

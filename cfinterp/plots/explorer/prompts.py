@@ -30,7 +30,7 @@ def read_prompts(model: Any, batch: Batch) -> list[Prompt]:
             name: [real.index(at) for at in each if at in real] for name, each in named.items()
         }
         keys = {key: places[key] for _, _, key in one.relations}
-        copies = places.get("first_copy"), places.get("query")
+        copies = places.get("first_copy", []), places.get("query", [])
         prompts.append(
             Prompt(
                 kept,
