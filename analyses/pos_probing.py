@@ -86,9 +86,7 @@ def _sentences(options: Options) -> tuple[Sequence[Sentence], Sequence[Sentence]
         not (options.train_file or options.test_file), "Give --train-file and --test-file together."
     )
     lines = [line for line in SAMPLE.read_text("utf-8").splitlines() if not line.startswith("#")]
-    sample = [
-        tuple(zip(*(pair.split("/") for pair in line.split()), strict=True)) for line in lines
-    ]
+    sample = [_columns(*(pair.split("/") for pair in line.split())) for line in lines]
     return [s for index, s in enumerate(sample) if index % 3], sample[::3]
 
 
@@ -138,6 +136,10 @@ def _draw(report: plots.Report, table: pd.DataFrame) -> None:
             "control": "The accuracy on the control task.",
         },
     )
+
+
+def _columns(*tagged: Sequence[str]) -> Sentence:
+    return [word for word, _ in tagged], [tag for _, tag in tagged]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
