@@ -87,8 +87,9 @@ _REGRESSION = {
     "shift": "The algorithm that fetches the example (x_z, y_z) and answers y_z + b (x_cf − x_z), "
     "where the slope b is the best estimate of β.",
     "abduct": "The algorithm that computes the noise y_z − b x_z and answers b x_cf + noise.",
-    "centred_noise": "The variable of the algorithm called residual: the noise minus its mean over "
-    "the prompt's examples. That algorithm adds the means of x and y back at the end.",
+    "residual": "The algorithm that computes centred_noise, the noise minus its mean over the "
+    "prompt's examples, and adds the means of x and y back at the end.",
+    "residual stream": "The vector at each token that every layer reads from and adds to.",
 }
 _GRID_WORLD = {
     "simulate": "The algorithm that finds the pose after one action, at the token called step, and "

@@ -47,36 +47,25 @@ def sweep(
     metric: metrics.Metric,
     what: str,
     max_bytes: int | None = None,
+    exact: bool = True,
 ) -> tuple[Float[Tensor, " batch"], Float[Tensor, "batch cell"]]:
-    """Each prompt's metric as it is, and under each cell. `what` labels the progress bar."""
+    """Each prompt's metric as it is, and under each cell. `what` labels the progress bar.
+
+    Without `exact` the changes are to first order, from one backward pass for all the cells.
+    """
     intact, changed = [], []
+    if not exact:  # every layer's pass is kept
+        max_bytes = max_bytes or GRADIENT_BYTES // adapter.n_layers
     with progress(what, len(batch)) as advance:
         for chunk in adapter.chunks(batch, max_bytes):
             replay = Replay(adapter, chunk, max_bytes=max_bytes)
             measure = partial(metrics.measure, metric, batch=with_clean(chunk, replay.outputs))
             intact.append(measure(replay.outputs))
-            changed.append(replay.measure(cells, measure, advance))
-    return torch.cat(intact), torch.cat(changed)
-
-
-def estimate(
-    adapter: Adapter,
-    batch: Batch,
-    cells: Sequence[Cell],
-    metric: metrics.Metric,
-    what: str,
-    max_bytes: int | None = None,
-) -> tuple[Float[Tensor, " batch"], Float[Tensor, "batch cell"]]:
-    """`sweep` to first order, from one backward pass, however many cells there are."""
-    intact, changed = [], []
-    budget = max_bytes or GRADIENT_BYTES // adapter.n_layers  # every layer's pass is kept
-    with progress(what, len(batch)) as advance:
-        for chunk in adapter.chunks(batch, budget):
-            replay = Replay(adapter, chunk, max_bytes=budget)
-            measure = partial(metrics.measure, metric, batch=with_clean(chunk, replay.outputs))
-            intact.append(measure(replay.outputs))
-            changed.append(intact[-1][:, None] + replay.slopes(cells, measure))
-            advance(len(chunk))
+            if exact:
+                changed.append(replay.measure(cells, measure, advance))
+            else:
+                changed.append(intact[-1][:, None] + replay.slopes(cells, measure))
+                advance(len(chunk))
     return torch.cat(intact), torch.cat(changed)
 
 

@@ -28,7 +28,7 @@ from cfinterp.hooks.core.sites import (
     check_sites,
     index_pairs,
 )
-from cfinterp.hooks.core.sweeps import estimate, sweep
+from cfinterp.hooks.core.sweeps import sweep
 from cfinterp.models import Adapter, Model
 from cfinterp.models.prompts import Prompts
 from cfinterp.models.seam.lens import Lens
@@ -267,8 +267,7 @@ def ablation_sweep(
         "The gradient of a squared error or a KL divergence is near zero in an intact model, so it "
         "estimates no effect. Use exact=True, or a metric such as `metrics.logit_diff`.",
     )
-    measure, doing = (sweep, "Ablating") if exact else (estimate, "Estimating")
-    intact, ablated = measure(adapter, prompts, ablations, metric, doing, max_bytes)
+    intact, ablated = sweep(adapter, prompts, ablations, metric, "Ablating", max_bytes, exact)
     scored = ((prompts.total_weights > 0) | (not built_in)).to(intact.device)
     require(scored.any(), "No prompt has a target to score. Give longer prompts, or a metric.")
     rises = (ablated - intact[:, None])[scored]
