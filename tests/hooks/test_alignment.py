@@ -267,3 +267,9 @@ def test_refusals(regression, noise):
     ):
         with pytest.raises(InputError, match=words):
             hooks.align(**{"model": model, "pairs": pairs, "site": site, **QUICK, **change})
+
+
+def test_pairs_that_can_isolate_nothing_are_warned_of(regression):
+    model, task = regression
+    with pytest.warns(UserWarning, match="nothing is isolated"):
+        hooks.align(model, task.pairs(48, n=3), Site("resid_post", 1, "index"), **QUICK)

@@ -168,6 +168,10 @@ def compare_algorithms(
     channels, half = adapter.d_output, max(1, min(adapter.d_model // 2, 64))
     usual = [min(rank, half) for rank in ((channels, 4 * channels) if real else (4, half))]
     sizes = checked_ranks(usual[quick:] if ranks is None else ranks)
+    require(
+        sizes[-1] <= adapter.d_model,
+        f"The residual stream has {adapter.d_model} dimensions, so the rank can be at most that.",
+    )
     recipe = checked_recipe(
         (30 if real else 60) if steps is None else steps, BATCH_SIZE, LR, seed, "linear"
     )

@@ -1,5 +1,6 @@
 """Alignment search for one variable at one site, and for many."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -189,6 +190,13 @@ def align_sweep(
         Adapter(model),
         checked_recipe(steps, batch_size, lr, seed, method)._replace(metric=metric),
     )
+    ours = isinstance(adapter.model, Model)
+    if ours and any(each.base.task and each.answer is each.source.targets for each in listed):
+        warnings.warn(
+            "These pairs differ in one variable alone, as those of `task.pairs` do, so the whole "
+            "site is the best subspace and nothing is isolated. Use `causal.swaps`.",
+            stacklevel=2,
+        )
     places = [_together(adapter, each) for each in ([sites] if isinstance(sites, Site) else sites)]
     require(places, "Give at least one site.")
     sizes = checked_ranks(ranks)
