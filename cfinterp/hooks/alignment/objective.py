@@ -126,14 +126,14 @@ class Objective:
             signs = 2.0 * torch.randint(2, (len(self.wanted),), generator=generator) - 1
             return replace(self, signs=signs.to(self.wanted.device))
         order = torch.randperm(len(self.wanted), generator=generator).to(self.wanted.device)
-        dealt = {"wanted": self.wanted[order], "weights": self.weights * self.weights[order]}
+        wanted = self.wanted[order]
         if self.allowed is not None:  # another prompt's answer may be no candidate here
             place = (self.allowed == self.wanted[..., None]).long().argmax(-1, True)[order]
-            dealt["wanted"] = self.allowed.gather(-1, place)[..., 0]
+            wanted = self.allowed.gather(-1, place)[..., 0]
             if self.changed.all() and self.allowed.shape[-1] == 2:  # dealing would change nothing
                 heads = torch.rand(self.own.shape, generator=generator).to(self.own.device) < 0.5
-                dealt["wanted"] = self.wanted.where(heads, self.own)
-        return replace(self, wanted=dealt["wanted"], weights=dealt["weights"])
+                wanted = self.wanted.where(heads, self.own)
+        return replace(self, wanted=wanted, weights=self.weights * self.weights[order])
 
     def among_candidates(self, logits: Float[Tensor, "batch ..."], rows: Tensor) -> Tensor:
         """The logits, with those of classes that cannot be the answer far below the rest."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cfinterp.devices import seeded
 from cfinterp.errors import require
-from cfinterp.hooks.core.repeats import PROMPT_FIELDS, prompt_keys
+from cfinterp.hooks.core.repeats import PROMPT_FIELDS, prompt_keys, prompt_numbers
 from cfinterp.tasks import Batch
 from cfinterp.tasks.batch import HELD_OUT_LATENT
 
@@ -58,13 +58,10 @@ def _held_out(batches: Sequence[Batch], order: Tensor) -> Tensor | None:
 
 def _small_groups(batches: Sequence[Batch], order: Tensor) -> Tensor | None:
     """A quarter of the pairs, in whole groups. Large groups would make it unlike the rest."""
-    numbers: dict[object, int] = {}
-    ends = np.array(
-        [[numbers.setdefault(k, len(numbers)) for k in prompt_keys(b)] for b in batches]
-    )
+    ends = prompt_numbers(*batches).numpy()
     base, *sources = ends[:, order.numpy()]
     joined = np.tile(base, len(sources)), np.concatenate(sources)
-    links = coo_array((np.ones(len(joined[0])), joined), shape=(len(numbers),) * 2)
+    links = coo_array((np.ones(len(joined[0])), joined), shape=(ends.max() + 1,) * 2)
     groups = connected_components(links, directed=False)[1][base]
     sizes = np.bincount(groups)
     if not 1 < sizes.max() <= max(2, len(order) / 50):

@@ -43,8 +43,15 @@ def informative(clean: Batch, corrupt: Batch) -> Bool[Tensor, " batch"]:
     return kept
 
 
+def prompt_numbers(*batches: Batch) -> Int[Tensor, "batches batch"]:
+    """The different prompts of equally long batches, numbered from 0 as they first occur."""
+    numbers: dict[object, int] = {}
+    return torch.tensor(
+        [[numbers.setdefault(k, len(numbers)) for k in prompt_keys(b)] for b in batches]
+    )
+
+
 def prompt_groups(batch: Batch) -> Int[Tensor, " batch"] | None:
     """A number for each different prompt, so that a probe's split keeps repeats together, if any."""
-    numbers: dict[object, int] = {}
-    groups = [numbers.setdefault(key, len(numbers)) for key in prompt_keys(batch)]
-    return torch.tensor(groups) if 20 <= len(numbers) < len(batch) else None
+    groups = prompt_numbers(batch)[0]
+    return groups if 20 <= groups.max() + 1 < len(batch) else None
