@@ -8,29 +8,34 @@ from typing import Any, Literal
 import pandas as pd
 
 from analyses._reports.glossary import score_name
-from analyses._reports.head_sets import STRONG, report_feeders, report_together
+from analyses._reports.head_sets import (
+    SCREENING,
+    STRONG,
+    Ablator,
+    report_feeders,
+    report_together,
+    strong_and_control_sets,
+    with_roles,
+)
 from analyses._reports.story import tell
 from analyses._reports.study import NameOrModel, launch, run_study
 from analyses._reports.subject import ModelOptions, Subject, open_subject, require_causal
 from analyses._reports.words import (
     figure_of,
     head_name,
-    heads_of,
     named_heads,
     predictor_name,
     report_behaviour,
     warn_if_fragile,
 )
-from cfinterp import experiments, hooks, metrics, plots
+from cfinterp import experiments, hooks, plots
 from cfinterp.commands import announce
 from cfinterp.errors import require
 from cfinterp.models import Adapter
 from cfinterp.tasks import Batch, Regression
 from cfinterp.training import error_table, spread_sizes
 
-PRETRAINED_PROMPTS, SCREENING, LEADING_ESTIMATES = 32, 8, 12
-"""A pretrained model's prompts by default, those of them on which its heads are screened, and the
-heads that their estimates get ablated exactly."""
+PRETRAINED_PROMPTS = 32
 REPLACEMENTS = {
     "mean": "its mean over other prompts, at each position",
     "zero": "zero",
@@ -101,18 +106,21 @@ def study(options: Options) -> plots.Report:
     if kind not in set(scores["kind"]):  # a task with no relation and no repeated token
         kind = "previous_token"
     announce("Ablating each head")
-    how: dict[str, Any] = {"mode": options.ablation, "by_position": options.ablation == "mean"}
-    if options.ablation != "zero":
-        how["reference"] = task.sample(size, seed + 1, n)
-    scored = scores[scores["kind"] == kind]
-    exact = options.prompts is not None or subject.run is not None
-    effects = report.tables["ablations"] = _sweep(subject, batch, exact, scores, kind, how, seed)
-    both = effects.merge(scored, on=["layer", "head"], suffixes=("", "_score"))
+    screened = options.prompts is None and subject.run is None
+    reference = task.sample(size, seed + 1, n)
+    ablator = Ablator(subject, batch, options.ablation, reference, screened, seed)
+    sets = strong_and_control_sets(scores, kind, seed)
+    effects, together = ablator.effects(scores, kind, sets)
+    report.tables["ablations"] = effects
+    both = effects.merge(
+        scores[scores["kind"] == kind], on=["layer", "head"], suffixes=("", "_score")
+    )
     ranked = both.sort_values("score", ascending=False, ignore_index=True)
     if kind == "induction":
-        report_feeders(report, subject, batch, scores, ranked.iloc[0], how)
+        report_feeders(report, ablator, scores, ranked.iloc[0])
     _ablations(report, ranked, _roles(scores) | roles, set(roles), size)
-    report_together(report, subject, batch, ranked, scores, how, seed)
+    if sets:
+        report_together(report, ablator, sets, together)
     _explore(report, subject, ranked.iloc[0], n, seed)
     return report
 
@@ -167,48 +175,11 @@ def _scores(
     return scores
 
 
-def _sweep(
-    subject: Subject,
-    batch: Batch,
-    exact: bool,
-    scores: pd.DataFrame,
-    kind: str,
-    how: dict[str, Any],
-    seed: int,
-) -> pd.DataFrame:
-    """Ablate every head, or estimate each one's effect and ablate those that lead in it or in a score."""
-
-    def sweep(size: int, exact: bool, heads: set[tuple[int, int]] | None = None) -> pd.DataFrame:
-        own = how | {name: how[name][:size] for name in {"reference"} & set(how)}
-        table = hooks.ablation_sweep(
-            subject.model,
-            batch[:size],
-            metrics.error,
-            heads=heads and sorted(heads),
-            exact=exact,
-            seed=seed,
-            **own,
-        )
-        return table.assign(prompts=size, exact=exact)
-
-    if exact:
-        return sweep(len(batch), True)
-    estimates, ranked = sweep(SCREENING, False), scores[scores["kind"] == kind].nlargest(5, "score")
-    strong = scores[(scores["score"] >= STRONG) & (scores["kind"] != "copying")]
-    leaders = [ranked, strong.sort_values("score").groupby("kind").tail(3)]
-    leaders.append(estimates.nlargest(LEADING_ESTIMATES, "effect"))
-    screened = sweep(SCREENING, True, {head for table in leaders for head in heads_of(table)})
-    named = sweep(len(batch), True, {*heads_of(ranked), *heads_of(screened.nlargest(2, "effect"))})
-    both = pd.concat([named, screened, estimates]).drop_duplicates(["layer", "head"])
-    return both.sort_values(["layer", "head"], ignore_index=True)
-
-
 def _roles(scores: pd.DataFrame) -> dict[str, str]:
     """A phrase for each head that attends strongly by some relation."""
-    strong = scores[(scores["score"] >= STRONG) & (scores["kind"] != "copying")]
     return {
         head_name(row): f"has {score_name(row['kind'])} {row['score']:.2f}"
-        for _, row in strong.sort_values("score").iterrows()
+        for _, row in with_roles(scores).iterrows()
     }
 
 
@@ -245,7 +216,8 @@ def _ablations(
         f"Each head's {score} against the rise in error when it alone is ablated, on {prompts:,} prompts. "
         + (
             f"Only the {len(full)} heads that lead in score or estimate were ablated: on {SCREENING} "
-            "prompts, unless they lead in score or cost. The other effects are estimated from the gradient. "
+            "prompts, unless they lead in score or cost. The other effects, drawn as open grey circles, are "
+            "estimated from the gradient. "
             if len(full) < len(ranked)
             else ""
         )
@@ -260,7 +232,7 @@ def _ablations(
     ]
     shown = named_heads(named).rename(columns={"score": score, "effect": "rise in error"})
     columns = ["head", score, "chance", "rise in error", "low", "high"]
-    report.show(shown[columns + ["prompts"] * (len(full) < len(ranked))], printed=True)
+    report.show(shown[[*columns, "prompts"] if len(full) < len(ranked) else columns], printed=True)
 
 
 def _explore(report: plots.Report, subject: Subject, best: pd.Series, n: int, seed: int) -> None:
@@ -277,13 +249,13 @@ def _explore(report: plots.Report, subject: Subject, best: pd.Series, n: int, se
     slider = (
         " Drag the slider to change z: the attention moves with it, and the curve shows the "
         "prediction beside the Bayes answer, with the open head intact and ablated."
+        if isinstance(task, Regression) and size > 1
+        else ""
     )
     report.section(
         "Explore the attention",
         f"Every head on two prompts of size {size}, opened at head {head_name(best)}. Click a "
-        "thumbnail, or a cell or point in the figures above, to open another head."
-        + slider
-        * (isinstance(task, Regression) and size > 1),
+        "thumbnail, or a cell or point in the figures above, to open another head." + slider,
         plots.attention_explorer(
             subject.model,
             examples,

@@ -133,7 +133,8 @@ def head_scatter(
 
     Args:
         table: One row for each head, with `layer` and `head`. The columns `low` and `high`, if any,
-            are the interval of `y`.
+            are the interval of `y`. Where a column `exact` is False, the head is an open grey circle
+            with no name and no interval, since its `y` is only an estimate.
         x: The column for the x axis, such as an attention score.
         y: The column for the y axis, such as the effect of ablating the head.
         title: A title above the figure.
@@ -143,13 +144,14 @@ def head_scatter(
     """
     check_table(table, ["layer", "head"], [x, y])
     names = table["layer"].astype(str) + "." + table["head"].astype(str)
-    both = table[[x, y]]
+    exact = table.get("exact", pd.Series(True, table.index)).astype(bool)
+    both = table[[x, y]].where(exact)
     leading = ((both.rank(ascending=False) <= 5) & (both >= 0.15 * both.max())).any(axis=1)
     bars = None
     if "low" in table and "high" in table:
         bars = {
-            "array": table["high"] - table[y],
-            "arrayminus": table[y] - table["low"],
+            "array": table["high"] - both[y],
+            "arrayminus": both[y] - table["low"],
             "width": 0,
         }
     trace = go.Scatter(
@@ -158,16 +160,42 @@ def head_scatter(
         error_y=bars,
         mode="markers+text",
         text=names.where(leading, ""),
-        textposition="top right",
+        textposition=_label_places(table[[x, y]], leading),
         customdata=names,
-        marker={"color": COLOURS[0], "size": 8},
+        hovertext=exact.map({True: "", False: " (estimated)"}),
+        marker={
+            "color": exact.map({True: COLOURS[0], False: "grey"}),
+            "symbol": exact.map({True: "circle", False: "circle-open"}),
+            "size": 8,
+        },
         cliponaxis=False,
-        hovertemplate="head %{customdata}<br>%{x:.3f}, %{y:.3g}<extra></extra>",
+        hovertemplate="head %{customdata}<br>%{x:.3f}, %{y:.3g}%{hovertext}<extra></extra>",
     )
     figure = go.Figure(trace).update_layout(
         xaxis_title=plain(x), yaxis_title=plain(y), meta={"heads": True}
     )
     return styled(figure, title)
+
+
+def _label_places(points: pd.DataFrame, labelled: pd.Series) -> list[str]:
+    """For each point, the corner that is farthest from the labels placed before it."""
+    corners = {
+        "top right": 1 + 1j,
+        "top left": -1 + 1j,
+        "bottom right": 1 - 1j,
+        "bottom left": -1 - 1j,
+    }
+    across, up = ((points - points.min()) / (points.max() - points.min())).fillna(0).to_numpy().T
+    places, taken = [], list[complex]()
+    for at, named in zip(40 * across + 30j * up, labelled, strict=True):  # in half labels
+        room = {
+            name: min([2.0, *(abs(at + offset - other) for other in taken)])
+            for name, offset in corners.items()
+        }
+        places.append(max(room, key=room.__getitem__))
+        if named:
+            taken.append(at + corners[places[-1]])
+    return places
 
 
 def bars(table: pd.DataFrame, value: str, name: str, *, marked: str | None = None) -> go.Figure:

@@ -13,6 +13,7 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from cfinterp import metrics
+from cfinterp.activations import Activations
 from cfinterp.errors import InputError, require, require_choice
 from cfinterp.hooks.core.collection import collect, stream
 from cfinterp.hooks.core.interventions import Intervention, intervening
@@ -46,7 +47,7 @@ class Replacements:
         adapter: Adapter,
         sites: list[Site],
         mode: Mode,
-        reference: Prompts | None,
+        reference: Prompts | Activations | None,
         by_position: bool,
     ) -> None:
         require_choice("mode", mode, ("zero", "mean", "resample"))
@@ -61,21 +62,37 @@ class Replacements:
             return
         if reference is None:
             raise InputError(f'mode="{mode}" needs reference=, a batch of prompts to draw on.')
-        prompts = reference.source if isinstance(reference, Pairs) else adapter.as_batch(reference)
-        self.known = prompts.real_tokens.to(adapter.device)
-        for name in dict.fromkeys(site.name for site in sites):
-            layers = [site.layer for site in sites if site.name == name]
-            if mode == "resample":
-                self.values |= collect(adapter.model, prompts, name, layers=layers)
-                continue
-            for part in stream(adapter.model, prompts, name, layers=layers):
-                self.values |= {
-                    k: self.values.get(k, 0) + t.float().sum(0) for k, t in part.items()
-                }
+        if isinstance(reference, Activations):
+            keys = {site.key for site in sites}
+            require(
+                reference.position == "all" and keys <= set(reference),
+                f"The reference needs {sorted(keys)} at all positions, and is {reference}. Collect "
+                "those sites without `positions`, or give the prompts themselves.",
+            )
+            self.known = reference.mask.to(adapter.device)
+            self._add({key: reference[key].to(adapter.device) for key in keys})
+        else:
+            prompts = adapter.as_batch(
+                reference.source if isinstance(reference, Pairs) else reference
+            )
+            self.known = prompts.real_tokens.to(adapter.device)
+            for name in dict.fromkeys(site.name for site in sites):
+                layers = [site.layer for site in sites if site.name == name]
+                if mode == "resample":
+                    self._add(collect(adapter.model, prompts, name, layers=layers))
+                    continue
+                for part in stream(adapter.model, prompts, name, layers=layers):
+                    self._add(part)
         for key, total in self.values.items() if mode == "mean" else ():
             each = self.known.sum(0).view(-1, *[1] * (total.ndim - 1))
             mean = total / each.clamp_min(1) if by_position else total.sum(0, True) / each.sum()
             self.values[key] = mean[None]
+
+    def _add(self, part: Mapping[Key, Tensor]) -> None:
+        """Keep these activations to resample from, or add them to the sums that become means."""
+        if self.mode == "mean":
+            part = {k: self.values.get(k, 0) + t.float().sum(0) for k, t in part.items()}
+        self.values |= part
 
     def at(self, site: Site) -> Intervention:
         """The ablation of one of the sites."""
@@ -137,7 +154,7 @@ def ablate(
     neurons: Iterable[tuple[int, int]] = (),
     positions: Positions = None,
     mode: Mode = "zero",
-    reference: Prompts | None = None,
+    reference: Prompts | Activations | None = None,
     by_position: bool = False,
 ) -> Iterator[None]:
     """Run the model without some of its components inside a `with` block.
@@ -151,7 +168,8 @@ def ablate(
         positions: The positions at which to ablate, as in `Site`; all by default.
         mode: What replaces an activation: `"zero"`, its `"mean"` over the reference's tokens, or
             with `"resample"`, in prompt i, its value in the reference's prompt i.
-        reference: The prompts to draw on. Of `Pairs`, the source prompts are used.
+        reference: The prompts to draw on. Of `Pairs`, the source prompts are used. To run them
+            only once for many calls, give their activations from `hooks.collect`.
         by_position: Take the mean at each position separately.
 
     Returns:
@@ -186,7 +204,7 @@ def ablation_sweep(
     groups: Mapping[Any, Iterable[Head | Site]] | None = None,
     positions: Positions = None,
     mode: Mode = "zero",
-    reference: Prompts | None = None,
+    reference: Prompts | Activations | None = None,
     by_position: bool = False,
     attention_mask: Shaped[Tensor, "..."] | None = None,
     max_bytes: int | None = None,
