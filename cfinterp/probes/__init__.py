@@ -7,7 +7,7 @@ from cfinterp.probes.api import fit, fit_bank
 from cfinterp.probes.bank import Bank, FittedProbe, load
 from cfinterp.probes.evaluation import experiment, metrics
 from cfinterp.probes.evaluation.experiment import Options
-from cfinterp.probes.evaluation.metrics import Metric
+from cfinterp.probes.evaluation.metrics import ProbeMetric as Metric
 from cfinterp.probes.fitters import custom, logistic, mlp, nuclear, ridge
 from cfinterp.probes.fitters.custom import ModuleProbe
 from cfinterp.probes.fitters.logistic import Logistic

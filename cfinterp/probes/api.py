@@ -9,7 +9,7 @@ from cfinterp.devices import Device
 from cfinterp.options import build
 from cfinterp.probes.bank import Bank, FittedProbe
 from cfinterp.probes.evaluation.experiment import Experiment, Options
-from cfinterp.probes.evaluation.metrics import Metric
+from cfinterp.probes.evaluation.metrics import ProbeMetric
 from cfinterp.probes.evaluation.table import probe_table
 from cfinterp.probes.fitters.base import Probe
 from cfinterp.probes.inputs.controls import Control
@@ -20,7 +20,7 @@ def fit(
     targets: Mapping[str, Any],
     *,
     probe: str | Probe | Sequence[str | Probe] | None = None,
-    metrics: str | Metric | Sequence[str | Metric] | None = None,
+    metrics: str | ProbeMetric | Sequence[str | ProbeMetric] | None = None,
     groups: Any = None,
     types: Any = None,
     control: Control = "auto",

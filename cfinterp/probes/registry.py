@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from cfinterp.errors import InputError, require, require_choice
-from cfinterp.probes.evaluation.metrics import R2, Accuracy, CrossEntropy, Metric
+from cfinterp.probes.evaluation.metrics import R2, Accuracy, CrossEntropy, ProbeMetric
 from cfinterp.probes.fitters.base import Probe
 from cfinterp.probes.fitters.logistic import Logistic
 from cfinterp.probes.fitters.mlp import MLP
@@ -12,7 +12,7 @@ from cfinterp.probes.fitters.nuclear import Nuclear
 from cfinterp.probes.fitters.ridge import Ridge
 
 PROBES: dict[str, type[Probe]] = {cls.name: cls for cls in (Ridge, Logistic, Nuclear, MLP)}
-METRICS: dict[str, type[Metric]] = {cls.name: cls for cls in (Accuracy, CrossEntropy, R2)}
+METRICS: dict[str, type[ProbeMetric]] = {cls.name: cls for cls in (Accuracy, CrossEntropy, R2)}
 COMPARISONS = ("selectivity", "description_length", "hypervolume")
 """Metrics of several probes: a probe and its control, a series of fits, a grid of settings."""
 HINT = "For your own, register its class first or pass --plugin FILE."
@@ -29,7 +29,7 @@ def register(cls: T) -> T:
     Returns:
         The class, so that this serves as a decorator.
     """
-    require(issubclass(cls, Probe | Metric), "Register a subclass of ModuleProbe or Metric.")
+    require(issubclass(cls, Probe | ProbeMetric), "Register a subclass of ModuleProbe or Metric.")
     name = getattr(cls, "name", None)
     if not isinstance(name, str):
         raise InputError(f'Give {cls.__name__} a class attribute `name = "..."`.')
@@ -54,9 +54,9 @@ def resolve_probes(probe: str | Probe | Sequence[str | Probe]) -> list[Probe]:
     return settings
 
 
-def resolve_metric(metric: str | Metric) -> Metric | str:
+def resolve_metric(metric: str | ProbeMetric) -> ProbeMetric | str:
     """The metric itself, or the name of a comparison."""
-    if isinstance(metric, Metric):
+    if isinstance(metric, ProbeMetric):
         return metric
     require_choice("metric", metric, [*METRICS, *COMPARISONS], HINT)
     return metric if metric in COMPARISONS else METRICS[metric]()

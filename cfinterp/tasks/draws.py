@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
+from cfinterp import arguments
 from cfinterp.devices import Device, seeded
 from cfinterp.errors import InputError, require, require_choice
 
@@ -88,10 +89,7 @@ def user_array(
 ) -> Shaped[Tensor, "..."]:
     """`value` as a finite float32 tensor whose axes match `shape`; None allows any length."""
     wanted = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in shape.items())
-    try:
-        tensor = torch.as_tensor(value, dtype=torch.float32, device=device)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{name} must be an array of numbers, [{wanted}]: {error}") from None
+    tensor = arguments.tensor(name, value, torch.float32, device)
     fits = tensor.ndim == len(shape) and all(
         have > 0 and size in (None, have)
         for have, size in zip(tensor.shape, shape.values(), strict=True)

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pandas as pd
+import pytest
 import torch
 
 import cfinterp
@@ -61,3 +62,25 @@ def test_a_report_is_the_old_one_or_the_new(tmp_path, monkeypatch):
         assert f"Report {number}" in (left / "report.html").read_text("utf-8")
         found.append(number)
     assert found == sorted(found) and set(found) == {1, 2}
+
+
+@pytest.mark.parametrize("init", [None, "repeat"])
+def test_training_over_a_run_leaves_one_that_resumes(tmp_path, monkeypatch, init):
+    folder, how = (
+        tmp_path / "run",
+        {"steps": 2, "checkpoints": 1, "log_every": 1, "progress": False},
+    )
+    ends = {
+        1: cfinterp.train("repeat", folder, seed=1, **how),
+        2: cfinterp.train("repeat", tmp_path / "unbroken", seed=2, init=init, **how),
+    }
+
+    def replace():
+        cfinterp.train("repeat", folder, seed=2, init=init, overwrite=True, **how)
+
+    seeds = []
+    for left in kills(monkeypatch, folder, replace):
+        seeds.append(cfinterp.load(left).config.seed)
+        run = cfinterp.train(left, left, resume=True, progress=False)
+        assert all(map(torch.equal, run.model.parameters(), ends[seeds[-1]].model.parameters()))
+    assert seeds == sorted(seeds) and set(seeds) == {1, 2}

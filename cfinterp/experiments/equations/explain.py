@@ -83,7 +83,7 @@ class Explanation:
         )
         table = shown.dropna(axis=1, how="all").to_string(index=False, float_format="{:.3f}".format)
         rest = f"Nothing crosses {len(self.sites) - len(shown)} of the {len(self.sites)} rows."
-        return "\n".join([table] * bool(len(shown)) + [rest, *self.notes])
+        return "\n".join([table, rest, *self.notes] if len(shown) else [rest, *self.notes])
 
 
 def explain(

@@ -23,7 +23,7 @@ def story(terms: pd.DataFrame, positions: Sequence[str]) -> list[str]:
     ]
     carried = " ".join(_carried(token, rows) for token, rows in tokens)
     products = [text for token, rows in tokens for text in _products(token, rows)]
-    formed = ["The model multiplies " + "; ".join(products) + "."] * bool(products)
+    formed = ["The model multiplies " + "; ".join(products) + "."] if products else []
     return [carried, *formed, *_centring(terms)]
 
 
@@ -52,9 +52,8 @@ def _crossing(terms: pd.DataFrame) -> str:
     total = " ".join(f"{'−' if minus else '+'} {name}" for minus, _, name in sorted(said))
     total = total.removeprefix("+ ") + (" with further terms" if len(said) < len(done) else "")
     total += " (partly formed)" if any(names in done for names in waiting.values()) else ""
-    return _listed(
-        [total] * bool(done) + [name for name, own in waiting.items() if own not in done]
-    )
+    apart = [name for name, own in waiting.items() if own not in done]
+    return _listed([total, *apart] if done else apart)
 
 
 def _is_done(factors: Term) -> bool:

@@ -34,7 +34,7 @@ def patch_grid(
     if by is None:
         by = "head" if site in HEAD_SITES else "position"
     axes = [by] if isinstance(by, str) else list(by)
-    units = ["head"] * (site in HEAD_SITES) + ["neuron"] * (site == "mlp_post")
+    units = ["head"] if site in HEAD_SITES else ["neuron"] if site == "mlp_post" else []
     for axis in axes:
         require_choice(f"axis of {site}", axis, ["layer", "position", *units])
     places = _places(contrast.base, positions, "position" in axes)

@@ -70,8 +70,8 @@ def path_patch(
         [] if receiver is None else [receiver] if np.isscalar([*receiver, 0][0]) else receiver
     )
     receivers = dict(sorted(by_layer(check_heads(adapter, listed)).items()))
-    held = ["z", *["mlp_out"] * (not through_mlps and adapter.has_mlps)]
-    for name in [*held, *[input] * bool(receivers)]:
+    held = ["z", "mlp_out"] if adapter.has_mlps and not through_mlps else ["z"]
+    for name in [*held, input] if receivers else held:
         check_editable(adapter, name)
     end = max(receivers, default=adapter.n_layers)
     chosen = [

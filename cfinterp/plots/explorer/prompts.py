@@ -82,6 +82,8 @@ def _values(model: Any, prompt: Batch) -> list[str] | None:
         lines[query] = [value]
     valued = (token_ids(prompt)[0] < len(model.spec.scales)).tolist()
     return [
-        "\n".join(each[:MAX_CHANNELS] + ["…"] * (len(each) > MAX_CHANNELS)) if carries else ""
+        "\n".join([*each[:MAX_CHANNELS], "…"] if len(each) > MAX_CHANNELS else each)
+        if carries
+        else ""
         for each, carries in zip(lines, valued, strict=True)
     ]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cfinterp.devices import Device, full_precision
 from cfinterp.errors import require
-from cfinterp.probes.evaluation.metrics import R2, Accuracy, Metric
+from cfinterp.probes.evaluation.metrics import R2, Accuracy, ProbeMetric
 from cfinterp.probes.fitters.base import Fitted, Probe
 from cfinterp.probes.fitters.fitting import fit_block, site_blocks
 from cfinterp.probes.fitters.ridge import Ridge, fit_ridge
@@ -28,7 +28,7 @@ class Options:
     """The keywords of `probes.fit`, which describes each, as one value."""
 
     probe: str | Probe | Sequence[str | Probe] | None = None
-    metrics: str | Metric | Sequence[str | Metric] | None = None
+    metrics: str | ProbeMetric | Sequence[str | ProbeMetric] | None = None
     groups: Any = None
     types: Any = None
     control: Control = "auto"
@@ -78,7 +78,7 @@ class Experiment:
 
         # Every setting of one kind of probe, for one site and target, with its validation loss.
         self.rivals: dict[tuple[Origin, str, str], dict[Member, float]] = defaultdict(dict)
-        self.measures: dict[Fitted, list[Metric | str]] = {}
+        self.measures: dict[Fitted, list[ProbeMetric | str]] = {}
         for fitted, loss in self._fit({family: plan[0] for family, plan in plans.items()}):
             self.measures[fitted], losses = (
                 plans[fitted.targets][1],
@@ -103,7 +103,7 @@ class Experiment:
                 stacklevel=2,
             )
 
-    def _plan(self, target: Target) -> tuple[list[Probe], list[Metric | str]]:
+    def _plan(self, target: Target) -> tuple[list[Probe], list[ProbeMetric | str]]:
         """The probes and the metrics for a target of this kind."""
         real, probe, asked = target.classes is None, self.options.probe, self.options.metrics
         settings = resolve_probes(("ridge" if real else "logistic") if probe is None else probe)

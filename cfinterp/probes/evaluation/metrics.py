@@ -10,7 +10,7 @@ from torch import Tensor
 from cfinterp.probes.fitters.base import row_losses
 
 
-class Metric:
+class ProbeMetric:
     """A measure of a probe. Subclass it with a `name` and `per_row`.
 
     The score is the mean over the test rows. For a figure that is no mean, override `terms` and `value`:
@@ -65,7 +65,7 @@ class Metric:
         return sums[0] / sums[1]
 
 
-class Accuracy(Metric):
+class Accuracy(ProbeMetric):
     """The share of rows whose most likely class is right."""
 
     name = "accuracy"
@@ -78,7 +78,7 @@ class Accuracy(Metric):
         return outputs.max(-1).indices == labels
 
 
-class CrossEntropy(Metric):
+class CrossEntropy(ProbeMetric):
     """Mean cross-entropy, in bits."""
 
     name = "cross_entropy"
@@ -93,7 +93,7 @@ class CrossEntropy(Metric):
         )
 
 
-class R2(Metric):
+class R2(ProbeMetric):
     """1 - squared error / variance on the test rows, averaged over channels."""
 
     name = "r2"

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from cfinterp.probes.evaluation.metrics import R2, Metric
+from cfinterp.probes.evaluation.metrics import R2, ProbeMetric
 from cfinterp.probes.fitters.base import Fitted
 from cfinterp.probes.inputs.features import Features
 from cfinterp.probes.inputs.labels import labellings
@@ -17,7 +17,7 @@ from cfinterp.stats import bootstrap, proportion_interval, ratio_interval
 
 
 def tally(
-    metrics: Mapping[Fitted, Mapping[str, Metric]], features: Features, split: Split, part: int
+    metrics: Mapping[Fitted, Mapping[str, ProbeMetric]], features: Features, split: Split, part: int
 ) -> dict[Fitted, dict[str, list[Tensor]]]:
     """Each probe's metrics on one part of the split, as terms summed by unit, from one pass."""
     units = torch.zeros_like(split.groups)
@@ -51,11 +51,13 @@ def tally(
     return sums
 
 
-def interval(metric: Metric, sums: list[Tensor], seed: int) -> Float[Tensor, "3 site labelling"]:
+def interval(
+    metric: ProbeMetric, sums: list[Tensor], seed: int
+) -> Float[Tensor, "3 site labelling"]:
     """A metric's value and interval. Whole-number sums count the rows on which it was true."""
     if type(metric) is R2:
         return _r2_interval(*sums, seed=seed)
-    if type(metric).value is not Metric.value:
+    if type(metric).value is not ProbeMetric.value:
         return bootstrap(metric.value, *sums, seed=seed)
     top, bottom = sums[:2]
     return (

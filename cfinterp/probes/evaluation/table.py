@@ -14,7 +14,7 @@ from cfinterp.devices import full_precision
 from cfinterp.errors import require
 from cfinterp.probes.evaluation.description_length import online_code
 from cfinterp.probes.evaluation.experiment import Experiment, Member
-from cfinterp.probes.evaluation.metrics import Accuracy, Metric, hypervolume
+from cfinterp.probes.evaluation.metrics import Accuracy, ProbeMetric, hypervolume
 from cfinterp.probes.evaluation.scoring import interval, tally
 from cfinterp.probes.fitters.base import Fitted
 from cfinterp.probes.inputs.splits import TEST, TRAIN, VALIDATION
@@ -76,7 +76,7 @@ def _validation_scores(experiment: Experiment) -> dict[tuple[Member, str], float
         "validation=True needs validation rows. Give them a part of the split.",
     )
     metrics = {
-        fitted: {each.name: each for each in measures if isinstance(each, Metric)}
+        fitted: {each.name: each for each in measures if isinstance(each, ProbeMetric)}
         for fitted, measures in experiment.measures.items()
     }
     sums = tally(metrics, experiment.features, experiment.split, VALIDATION)
@@ -120,7 +120,7 @@ class _Scorer:
         """Each metric's score, low, high and control."""
         experiment, found = self.experiment, {}
         for measure in experiment.measures[fitted]:
-            if isinstance(measure, Metric):
+            if isinstance(measure, ProbeMetric):
                 found[measure.name] = self._figures(fitted, measure)
             elif measure == "description_length":
                 codes = online_code(fitted, experiment.features, experiment.split, self.seed)
@@ -135,7 +135,7 @@ class _Scorer:
                 found[measure] = torch.cat([gap, gap[:1] * math.nan])
         return found
 
-    def _figures(self, fitted: Fitted, metric: Metric) -> Float[Tensor, "4 site target"]:
+    def _figures(self, fitted: Fitted, metric: ProbeMetric) -> Float[Tensor, "4 site target"]:
         totals = (term.double().sum(0, keepdim=True) for term in self.controls[fitted][metric.name])
         tested = interval(metric, self.tested[fitted][metric.name], self.seed)
         return _beside(fitted, tested, metric.value(*totals)[0])

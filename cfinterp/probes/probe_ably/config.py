@@ -98,7 +98,8 @@ def read_plan(file: Path, parameter_files: Sequence[Path] = (), seed: int = 0) -
             warnings.warn(
                 str(model.error("no params vary, so one probe is trained.")), stacklevel=2
             )
-        used += [params.file] * (params.file != file)
+        if params.file != file:
+            used.append(params.file)
 
     representations: dict[tuple[str, str], Representation] = {}
     for task in tasks:

@@ -252,7 +252,7 @@ def _cut(text: str) -> list[str]:
     """Fixed text and slots' names in turn. A doubled brace stands for a brace."""
     pieces, end = [""], 0
     for match in SLOT.finditer(text):
-        pieces[-1] += text[end : match.start()] + match[0][0] * (match[1] is None)
+        pieces[-1] += text[end : match.start()] + (match[0][0] if match[1] is None else "")
         pieces += [] if match[1] is None else [match[1], ""]
         end = match.end()
     pieces[-1] += text[end:]
