@@ -11,7 +11,6 @@ from torch import Tensor
 
 from benchmarks.timing import show
 from cfinterp import hooks, load, probes, stats
-from cfinterp.tasks import Pairs
 
 SIZES = (8, 32, 128, 512, 2048)
 Population = tuple[Tensor, Tensor]
@@ -66,9 +65,11 @@ def tool_rows(trials: int) -> list[dict[str, Any]]:
 
     def repeated(size: int, seed: int, copies: int = 8) -> stats.Estimate:
         rows = torch.arange(size).repeat(copies)
-        pairs = Pairs(*(each[rows] for each in run.task.pairs(size, "index", seed, n=3)))
+        once = run.task.pairs(size, "index", seed, n=3)
         with warnings.catch_warnings(action="ignore"):
-            table = hooks.patch(run.model, pairs, site="attn_out", layers=[1])
+            table = hooks.patch(
+                run.model, once.base[rows], once.source[rows], site="attn_out", layers=[1]
+            )
         return stats.Estimate(*table[["effect", "low", "high"]].iloc[0])
 
     @functools.cache

@@ -97,7 +97,7 @@ class GridWorldProbes:
         Returns:
             One row for each layer or head, label and measurement.
         """
-        sites = ["resid_post", *["z"] * run.config.model.has_attention]
+        sites = ["resid_post", "z"] if run.config.model.has_attention else ["resid_post"]
         collected = hooks.collect(run.model, self.programs, sites, "actions", max_bytes=2**35)
         features: dict[Any, Tensor] = {}
         for (site, layer), tensor in collected.items():

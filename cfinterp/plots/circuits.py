@@ -181,7 +181,9 @@ def _curve(start: float, end: float, level: int, through: bool) -> dict[str, Any
     t = np.linspace(0, 1, 13)
     xs = (start + (end - start) * t * t * (3 - 2 * t)).round(1).tolist()
     ys = (ROW * level + BOX / 2 + (ROW - BOX) * (1.5 * t - 1.5 * t * t + t**3)).round(1).tolist()
-    return {"x": xs + [end] * through, "y": ys + [ys[-1] + BOX] * through, "mode": "lines"}
+    if through:
+        xs, ys = [*xs, end], [*ys, ys[-1] + BOX]
+    return {"x": xs, "y": ys, "mode": "lines"}
 
 
 def _box(node: str, note: str, x: float, y: float, width: int) -> tuple[dict, dict]:

@@ -184,12 +184,22 @@ def test_causalgym_pairs_differ_in_the_label_alone(gpt2, tmp_path):
         ("{", "not JSON"),
         ("[]", "a template for each"),
         (json.dumps({"toy": GYM | {"variables": {}}}), "'toy'"),
+        (json.dumps({"toy": GYM | {"label": "coma"}}), "must name the slot"),
+        (json.dumps({"toy": GYM | {"labels": dict.fromkeys(GYM["labels"], "was")}}), "a list for"),
     ],
 )
 def test_a_bad_causalgym_file_is_refused(tmp_path, text, words):
     (tmp_path / "gym.json").write_text(text)
     with pytest.raises(InputError, match=words):
         tasks.read_templates(tmp_path / "gym.json")
+
+
+def test_an_answer_is_not_scored_by_a_blank_token(gpt2, tmp_path):
+    first, *_ = labels = GYM["labels"]
+    spaced = GYM | {"labels": labels | {first: [f" {word}" for word in labels[first]]}}
+    (tmp_path / "gym.json").write_text(json.dumps({"toy": spaced}))
+    with pytest.raises(InputError, match="it is blank"):
+        tasks.read_templates(tmp_path / "gym.json")["toy"].for_model(gpt2).sample(2)
 
 
 def test_a_rare_class_has_an_output():

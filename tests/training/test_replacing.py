@@ -64,12 +64,11 @@ def test_a_report_is_the_old_one_or_the_new(tmp_path, monkeypatch):
     assert found == sorted(found) and set(found) == {1, 2}
 
 
+@pytest.mark.filterwarnings("ignore:.* is unfinished")
 @pytest.mark.parametrize("init", [None, "repeat"])
 def test_training_over_a_run_leaves_one_that_resumes(tmp_path, monkeypatch, init):
-    folder, how = (
-        tmp_path / "run",
-        {"steps": 2, "checkpoints": 1, "log_every": 1, "progress": False},
-    )
+    folder, how = tmp_path / "run", {"steps": 2, "checkpoints": 1, "log_every": 1, "batch_size": 2}
+    how["progress"] = False
     ends = {
         1: cfinterp.train("repeat", folder, seed=1, **how),
         2: cfinterp.train("repeat", tmp_path / "unbroken", seed=2, init=init, **how),

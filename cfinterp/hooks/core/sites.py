@@ -120,11 +120,8 @@ class Site:
             f"There is no {self}: this model has {'heads' if by_head else 'neurons'} 0 to "
             f"{count - 1} there.",
         )
-        return (
-            ...,
-            list(chosen) if isinstance(chosen, tuple) else chosen,
-            *[slice(None)] * by_head,
-        )
+        index = list(chosen) if isinstance(chosen, tuple) else chosen
+        return (..., index, slice(None)) if by_head else (..., index)
 
 
 def _index(given: Any) -> int:

@@ -80,7 +80,8 @@ class Wiring:
         self.adapter, self.has_mlps = adapter, "mlp_out" in adapter.sites
         require(adapter.n_heads, "This model has no attention heads, so it has no edge circuit.")
         self.layers = range(adapter.n_layers)
-        names = ["resid_pre", *INPUTS, "z", "attn_out", *["mlp_out"] * self.has_mlps, "resid_post"]
+        outputs = ["attn_out", "mlp_out"] if self.has_mlps else ["attn_out"]
+        names = ["resid_pre", *INPUTS, "z", *outputs, "resid_post"]
         self.keys = [(name, layer) for layer in self.layers for name in names]
         if (anatomy := adapter.anatomy) is not None:
             if anatomy.post_norm:

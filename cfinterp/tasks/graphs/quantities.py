@@ -76,7 +76,9 @@ def _true_parts(declared: Declaration, index: str, indexed: bool) -> dict[str, A
     roots = [name for name in graph.roots if name in declared.per_example] if indexed else []
     shared = [name for name in graph.roots if name not in declared.per_example]
     own = [name for name in graph.roots if name not in shared]
-    inputs = [*shared, *(roots or [f"{name}_new" for name in own]), "value", *[index] * indexed]
+    inputs = [*shared, *(roots or [f"{name}_new" for name in own]), "value"]
+    if indexed:
+        inputs.append(index)
 
     def part(name: str, number: int, asked: bool, *given: Tensor) -> Tensor:
         values = dict(zip(shared + own, given, strict=False))
@@ -89,7 +91,7 @@ def _true_parts(declared: Declaration, index: str, indexed: bool) -> dict[str, A
     }
     survey = {name: value[:2, :1] for name, value in declared.survey.items()}
     for name in declared.affected:
-        for asked in [False] * indexed + [True]:
+        for asked in (False, True) if indexed else (True,):
             labels = [
                 parent
                 if parent not in declared.per_example

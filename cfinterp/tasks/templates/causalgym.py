@@ -73,6 +73,10 @@ def _template(entry: dict[str, Any]) -> Template:
         return Wired([TYPE, *nodes], lambda kind, *choices: options[kind][choices[kind]])
 
     text, slots = "", SLOT.findall(texts[0])
+    require(
+        set(typed) & set(re.findall(r"\{([^{}]*)\}", texts[0])),
+        f"`label` must name the slot whose word decides the answer, and the text has no {typed}.",
+    )
     for number, piece in enumerate(re.split(r"\{([^{}]*)\}", texts[0])):
         if number % 2:
             options, group = entry["variables"][piece], piece.partition(".")[0]
@@ -90,7 +94,7 @@ def _template(entry: dict[str, Any]) -> Template:
         else:
             text += piece
     space = " " if entry.get("result_prepend_space") else ""
-    words[TYPE] = by_type(
-        "answer", [[space + word for word in entry["labels"][kind]] for kind in types]
-    )
+    answers = [entry["labels"][kind] for kind in types]
+    require(all(isinstance(own, list) for own in answers), "`labels` needs a list for each type.")
+    words[TYPE] = by_type("answer", [[space + word for word in own] for own in answers])
     return Template(Graph(**roots), text, TYPE, words)

@@ -115,6 +115,11 @@ class ModelVocabulary:
             f"The answer {word!r} is {len(added)} tokens for this model, {[*map(self.name, added)]}, "
             "and only the next token is scored. Choose words of one token.",
         )
+        require(
+            len(added) == 1 or self.name(added[0]).strip(),
+            f"Only the first token of the answer {word!r} is scored, and it is blank. Remove the "
+            "extra space, or choose another word.",
+        )
         if prompt[-1:].isalpha() and word[:1].isalpha():
             warnings.warn(
                 f"The answer {word!r} has no leading space, so it continues the last word of "
