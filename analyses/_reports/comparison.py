@@ -19,7 +19,7 @@ from analyses._reports.verdicts import TERMS, how_claims_are_judged
 from cfinterp import Config, plots, tasks
 from cfinterp.devices import describe_device, resolve_device
 from cfinterp.errors import require
-from cfinterp.training import PRESETS, run_name
+from cfinterp.training import PRESETS, resolve_config, run_name
 
 STORED = Path(__file__).parents[1] / "stored"
 PAPER = '"Counterfactual reasoning: an analysis of in-context emergence"'
@@ -54,7 +54,7 @@ class TaskOptions(Options):
 def base_config(scale: str, task: str = "regression") -> Config:
     """The full transformer at this scale. Smoke is far too short to learn anything."""
     if scale != "paper":
-        config = quick_config(task)
+        config = resolve_config(quick_config(task), recipe="first")  # that of the stored tables
     elif f"{task}-paper" in PRESETS:
         config = PRESETS[f"{task}-paper"]
     else:

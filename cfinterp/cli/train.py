@@ -58,10 +58,10 @@ def main(words: list[str]) -> None:
     require(step is None or where.init, "--init-step picks a checkpoint of --init; give that too.")
     if where.init is not None:
         options["init"] = load(where.init, step=step, device="cpu")
-    # Extending and fine-tuning tell a value that the user named from the preset's own.
+    # Resuming and fine-tuning tell a value that the user named from the preset's own.
     named = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag[:2] == "--"}
     named = {name.replace(".no_", ".") for name in named}
-    for name in named & {"steps", "curriculum_from", *(f"model.{n}" for n in vars(base.model))}:
+    for name in named & {name for name in config.flat() if not name.startswith("task.")}:
         options[name] = config.flat()[name]
     run = train(config, **options)
     if launched_rank():

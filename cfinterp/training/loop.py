@@ -103,7 +103,7 @@ def train(
         occupied = folder.check_destination(resume or overwrite, _OCCUPIED)
         asked = config
         if resume := resume and occupied:
-            config = resuming.config_to_resume(folder, asked, "steps" in overrides)
+            config = resuming.config_to_resume(folder, asked, overrides)
             resuming.check_provenance(folder, config, provenance)
         elif init is None and config.curriculum_from and "curriculum_from" not in overrides:
             warnings.warn(
@@ -122,7 +122,7 @@ def train(
                 if group.leads:  # another process may have written here since the first check
                     folder.check_destination(resume or overwrite, _OCCUPIED)
                 if resume:
-                    resuming.config_to_resume(folder, asked, "steps" in overrides)
+                    resuming.config_to_resume(folder, asked, overrides)
                 if resume and resuming.restore(trainer, folder, init is not None):
                     loop.pick_up()
                 group.wait()

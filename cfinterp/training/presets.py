@@ -1,12 +1,14 @@
 """Named configs. docs/training.md says what each is for."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from cfinterp.errors import require, unknown
+from cfinterp.errors import require, require_choice, unknown
 from cfinterp.models import ModelConfig
 from cfinterp.tasks import Confounder, GridWorld, LotkaVolterra, Mediator, Regression, Repeat
+from cfinterp.tasks.graphs import GraphTask
 from cfinterp.tasks.gridworld import BASELINES
 from cfinterp.tasks.registry import make, task_names
 from cfinterp.training.config import Config
@@ -26,6 +28,8 @@ _PAPER_LOOP: dict[str, Any] = {
     "clip": None,
     "log_every": 1000,
 }
+_QUICK: dict[str, Any] = {"steps": 1500, "batch_size": 24, "lr": 0.01, "muon_lr": 0.01}
+_FIRST_LOOP = {"batch_size": 16, "lr": 0.003, "muon_lr": 0.007}
 _GRIDWORLD = Config(
     GridWorld(), replace(_SMALL, positions="rotary"), steps=8000, batch_size=12, log_every=500
 )
@@ -40,9 +44,7 @@ _SDE = Config(
 )
 
 PRESETS = {
-    "regression-quick": Config(
-        Regression(long_bias=1.0, first_noise=6.0), _REGRESSION, steps=3000, muon_lr=0.007
-    ),
+    "regression-quick": Config(Regression(long_bias=1.0, first_noise=6.0), _REGRESSION, **_QUICK),
     "regression": Config(
         Regression(n_max=50, groups=8, long_bias=1.0),
         _REGRESSION,
@@ -114,15 +116,41 @@ PRESETS = {
 }
 
 
-def resolve_config(config: Config | str | Path) -> Config:
+def with_first_recipe(config: Config, named: Collection[str] = ()) -> Config:
+    """`config` with the first recipe in place of the present one, to match what was stored with that.
+
+    The present recipe, of `regression-quick` or of a graph, is known by its learning rates. Fields
+    that are `named`, or that have other values, are the user's own choice and stay.
+    """
+    if isinstance(config.task, Regression):
+        now, then = _QUICK, _FIRST_LOOP | {"steps": 3000}
+    elif isinstance(config.task, GraphTask):
+        now, then = config.task.training_options(), _FIRST_LOOP | {"steps": 4000}
+    else:
+        return config
+    same = {name: getattr(config, name) == now.get(name) for name in then if name not in named}
+    rates = [same[name] for name in ("lr", "muon_lr") if name in same]
+    if rates and not any(rates):
+        return config
+    return config.override(**{name: then[name] for name in same if same[name]})
+
+
+def resolve_config(
+    config: Config | str | Path, recipe: Literal["present", "first"] = "present"
+) -> Config:
     """Find the config that a name or a path stands for.
 
     Args:
         config: A config, the name of a preset or a task, a JSON file or a run folder.
+        recipe: With "first", `regression-quick` and a graph's task take more steps on smaller
+            batches, as the runs of the stored studies did.
 
     Returns:
         The config.
     """
+    require_choice("recipe", recipe, ("present", "first"))
+    if recipe == "first":
+        return with_first_recipe(resolve_config(config))
     if isinstance(config, Config):
         return config
     if isinstance(config, str) and config in PRESETS:

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from cfinterp.errors import InputError, require
 from cfinterp.training.config import FREE_ON_RESUME, Config
 from cfinterp.training.folder import CHECKPOINTS, STATE, WEIGHTS, RunFolder
+from cfinterp.training.presets import with_first_recipe
 from cfinterp.training.trainer import Trainer
 
 
@@ -19,16 +21,17 @@ def stored_step(folder: RunFolder) -> int | None:
     return None
 
 
-def config_to_resume(folder: RunFolder, config: Config, steps_named: bool) -> Config:
-    """`config`, if it goes on with the stored run. Naming more steps extends a finished one."""
+def config_to_resume(folder: RunFolder, config: Config, named: Collection[str]) -> Config:
+    """`config`, if it goes on with the stored run. Having `named` more steps extends a finished one."""
     stored = folder.config()
+    config = min(config, with_first_recipe(config, named), key=lambda c: len(stored.differences(c)))
     if not config.extended_from and config.steps >= stored.steps:
         config = config.override(extended_from=stored.extended_from)
     differences = stored.differences(config, ignore=FREE_ON_RESUME)
     advice = f"To resume it, run: {folder.resume_command}"
     if len(differences) == 1 and config.steps > stored.steps:
         finished = max([stored_step(folder) or 0, *folder.checkpoints]) >= stored.steps
-        if finished and steps_named:
+        if finished and "steps" in named:
             return config.override(extended_from=(*stored.extended_from, stored.steps))
         advice = f"To extend it, add --steps {config.steps} (steps={config.steps} in Python)."
         if not finished:

@@ -9,7 +9,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from cfinterp.training.cluster import train_on_ray
 from cfinterp.training.config import FREE_ON_RESUME, Config
 from cfinterp.training.folder import RunFolder
 from cfinterp.training.memory import check_memory, training_bytes
-from cfinterp.training.presets import resolve_config
+from cfinterp.training.presets import resolve_config, with_first_recipe
 from cfinterp.training.resuming import device_kind
 from cfinterp.training.workers import estimate_seconds, slots, train_locally
 
@@ -75,7 +75,7 @@ def sweep(
     require(ray is None or workers is None, "Ray sizes its own workers; leave out workers.")
     root = Path(out).expanduser().absolute()
     require(not root.is_file(), f"{root} is a file. Give a folder for the sweep.")
-    runs = {root / run_name(config): config for config in expand(configs, grid, seeds)}
+    runs = {root / run_name(config): config for config in expand(configs, grid, seeds, root)}
     jobs = {path: config for path, config in runs.items() if not is_finished(config, root)}
     console = Console(stderr=True, quiet=not progress, highlight=False, markup=False)
     console.print(f"{len(runs)} runs, of which {len(jobs)} to train, in {root}", soft_wrap=True)
@@ -126,7 +126,9 @@ def plan_sweep(
     root, at_once = Path(out).expanduser(), len(slots(device, workers, runs_per_gpu))
     seconds = functools.cache(lambda config: estimate_seconds(config, device, at_once))
     rows = []
-    for name, config in {run_name(each): each for each in expand(configs, grid, seeds)}.items():
+    for name, config in {
+        run_name(each): each for each in expand(configs, grid, seeds, root)
+    }.items():
         finished = is_finished(config, root)
         rows.append((name, finished, 0.0 if finished else seconds(config.override(seed=0))))
     return pd.DataFrame(rows, columns=["run", "finished", "seconds"])
@@ -136,8 +138,9 @@ def expand(
     configs: Source | Iterable[Source],
     grid: Mapping[str, Sequence[Any]] | None,
     seeds: Iterable[int] | None,
+    root: Path,
 ) -> list[Config]:
-    """Every config of a sweep, each checked before any is trained."""
+    """Every config of the sweep in `root`, each checked before any is trained."""
     sources = [configs] if isinstance(configs, Source) else list(configs)
     axes = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in (grid or {}).items()}
     if seeds is not None:
@@ -152,7 +155,17 @@ def expand(
     count = len(sources) * math.prod(map(len, axes.values()))
     require(1 <= count <= MAX_RUNS, f"A sweep takes 1 to {MAX_RUNS:,} runs, not {count:,}.")
     points = [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
-    return [resolve_config(source).override(**point) for source in sources for point in points]
+    asked = [resolve_config(source).override(**point) for source in sources for point in points]
+    return _as_begun(asked, axes, root)
+
+
+def _as_begun(asked: list[Config], named: Collection[str], root: Path) -> list[Config]:
+    """A folder that holds runs of the first recipe, and none of the present one, keeps the first."""
+    first = [with_first_recipe(config, named) for config in asked]
+    present = {run_name(now) for now, then in zip(asked, first, strict=True) if now != then}
+    earlier = set(map(run_name, first)) - set(map(run_name, asked))
+    begun = {path.name for path in root.glob("*")}
+    return first if begun & earlier and not begun & present else asked
 
 
 def run_name(config: Config) -> str:

@@ -59,7 +59,13 @@ class GraphTask(GraphWorlds):
         return self.declared.fingerprint
 
     def training_options(self) -> dict[str, Any]:
-        return {"steps": 4000, "muon_lr": 0.007, "embedding_init": "sinusoidal"}
+        return {
+            "steps": 2000,
+            "batch_size": 24,
+            "lr": 0.01,
+            "muon_lr": 0.01,
+            "embedding_init": "sinusoidal",
+        }
 
     @property
     def training_length(self) -> int:
