@@ -99,6 +99,11 @@ def count(name: str, value: Any, least: int = 1, most: int | None = None) -> int
     return int(number)
 
 
+def names(given: str | Iterable[str]) -> list[str]:
+    """One name or several, as a list without repeats."""
+    return [given] if isinstance(given, str) else list(dict.fromkeys(given))
+
+
 def convert_arguments(package: dict[str, Any]) -> None:
     """Make what a package exports apply `plain` to its arguments. Pass the package's `globals()`."""
     for name in package["__all__"]:

@@ -174,3 +174,20 @@ def measure(
         "The metric is NaN or infinite for some prompt. Each needs a target to score.",
     )
     return values.float()
+
+
+def require_slope(
+    measured: Callable[[Tensor], Tensor], at: Tensor, elsewhere: Tensor, remedy: str
+) -> None:
+    """Refuse a metric that is at an extreme `at` these outputs, where every estimate would be 0."""
+    slopes = []
+    for outputs in (at, elsewhere):
+        with torch.inference_mode(False), torch.enable_grad():
+            total = measured(outputs := outputs.clone().requires_grad_()).sum()
+        if not total.requires_grad:
+            return
+        slopes.append(torch.autograd.grad(total, outputs, materialize_grads=True)[0].norm())
+    require(
+        not slopes[0] < 1e-5 * slopes[1],
+        f"This metric has no gradient on the clean prompts, like the KL divergence. {remedy}",
+    )

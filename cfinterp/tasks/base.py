@@ -17,7 +17,7 @@ from cfinterp.options import check_types
 from cfinterp.stats import Estimate
 from cfinterp.tasks.batch import Batch
 from cfinterp.tasks.pairs import JointSwaps, Pairs
-from cfinterp.tasks.scoring import mean_over_reads, read_errors
+from cfinterp.tasks.scoring import read_errors, usual_figures
 from cfinterp.tasks.spec import Spec
 
 Predictor = Callable[[Batch], Tensor]
@@ -394,15 +394,4 @@ class Task(ABC):
         """
         batch = self.sample(size, seed, self.typical_n if n is None else n)
         predictions = {"model": predictor(batch), **self.references(batch)}
-        figures = {}
-        if batch.targets is not None and not batch.targets.is_floating_point():
-            right = predictions["model"].argmax(-1) == batch.targets
-            figures["accuracy"] = mean_over_reads(right, batch)
-        for name, prediction in predictions.items():
-            label = "error" if name == "model" else f"{name}_error"
-            figures[label] = mean_over_reads(read_errors(prediction, batch), batch)
-        if "accuracy" in figures and batch.targets is not None:
-            given = self.answer_parts(predictions["model"].argmax(-1))
-            for part, true in self.answer_parts(batch.targets).items():
-                figures[f"{part}_accuracy"] = mean_over_reads(given[part] == true, batch)
-        return figures
+        return usual_figures(predictions, batch, self.answer_parts)

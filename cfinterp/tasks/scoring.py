@@ -1,5 +1,7 @@
 """The error of predictions: squared error for real targets, cross-entropy in nats for classes."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Shaped
@@ -48,3 +50,24 @@ def sequence_errors(
     """Each prompt's mean error over its reads; 0 for a prompt that has none."""
     totals = sum_over_reads(read_errors(predictions, batch), batch)
     return totals / batch.total_weights.to(totals.device).clamp_min(1e-30)
+
+
+def usual_figures(
+    predictions: dict[str, Tensor], batch: Batch, parts_of: Callable[[Tensor], dict[str, Tensor]]
+) -> dict[str, Estimate]:
+    """The error of "model" and of each reference. Classes also get the accuracy, whole and by part."""
+    errors = {
+        "error" if name == "model" else f"{name}_error": mean_over_reads(
+            read_errors(each, batch), batch
+        )
+        for name, each in predictions.items()
+    }
+    if batch.targets is None or batch.targets.is_floating_point():
+        return errors
+    answers = predictions["model"].argmax(-1)
+    given = parts_of(answers)
+    by_part = {
+        f"{part}_accuracy": mean_over_reads(given[part] == true, batch)
+        for part, true in parts_of(batch.targets).items()
+    }
+    return {"accuracy": mean_over_reads(answers == batch.targets, batch), **errors, **by_part}

@@ -102,6 +102,24 @@ def test_a_metrics_shuffled_control_finds_nothing():
     assert found.score.low > 10 and abs(found.controls["shuffled"].value) < found.score.value / 4
 
 
+def test_a_users_loss_is_lowered_and_their_score_raised():
+    run = cfinterp.load("equality")
+    pairs, site = causal.swaps(run.task, "graph", "left", 256), hooks.Site("resid_post", 0, "b")
+
+    def gain(metric):
+        found = hooks.align(
+            run.model, pairs, site, 4, metric=metric, method="linear", controls="unfitted"
+        )
+        return found.score.value
+
+    expected = gain(metrics.cross_entropy)
+    assert expected > 3
+    for sign in (1, -1):
+        assert gain(lambda *both, s=sign: s * metrics.error(*both)) == pytest.approx(expected, 1e-3)
+    with pytest.raises(cfinterp.InputError, match="which way is better"):
+        gain(metrics.kl)
+
+
 def test_a_squared_error_is_not_estimated_from_its_gradient(run):
     with pytest.raises(cfinterp.InputError, match="near zero"):
         hooks.ablation_sweep(run.model, run.task.sample(4), exact=False)

@@ -177,3 +177,38 @@ def test_ablating_the_last_token_of_plain_ids_is_not_reported_as_harmless(repeat
     expected = (intact.exp() * (intact - ablated)).sum(-1).mean().item()
     table = hooks.ablation_sweep(model, tokens, metrics.kl, heads=[(0, 1)], positions=-1)
     assert table["effect"][0] == pytest.approx(expected, rel=1e-2) and expected > 1e-5
+
+
+@pytest.mark.parametrize(
+    "how", [{"mode": "mean"}, {"mode": "mean", "by_position": True}, {"mode": "resample"}]
+)
+def test_a_reference_may_be_given_as_its_activations(repeat, how):
+    model, task = repeat
+    batch, reference = task.sample(6), task.sample(6, seed=1)
+    given, collected = (
+        hooks.ablation_sweep(model, batch, reference=each, **how)["effect"]
+        for each in (reference, hooks.collect(model, reference, "z"))
+    )
+    assert given.abs().min() > 0 and collected.tolist() == pytest.approx(given.tolist(), abs=1e-6)
+    for partial in ({"layers": [0]}, {"positions": "query"}):
+        with pytest.raises(InputError, match="at all positions"):
+            hooks.ablation_sweep(
+                model, batch, reference=hooks.collect(model, reference, "z", **partial), **how
+            )
+
+
+def test_estimates_are_the_effects_of_faint_heads_and_zero_for_a_silent_one(repeat):
+    model, task = repeat
+    for block in model.fused.blocks:
+        block.attn_out.weight.data *= 0.01
+    model.fused.blocks[1].attn_out.weight.data[:, :8] = 0
+    batch = task.sample(16)
+    exact, estimated = (
+        hooks.ablation_sweep(model, batch, exact=each)["effect"] for each in (True, False)
+    )
+    assert estimated.tolist() == pytest.approx(exact.tolist(), abs=0.03 * exact.abs().max())
+    assert estimated[2] == 0 and estimated.drop(2).abs().min() > 0
+    with pytest.raises(InputError, match="no gradient"):
+        hooks.ablation_sweep(
+            model, batch, lambda out, chunk: 2 * metrics.kl(out, chunk), exact=False
+        )

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from cfinterp import causal
+from cfinterp import arguments, causal
 from cfinterp.arguments import count
 from cfinterp.devices import seeded
 from cfinterp.errors import require, require_choice
@@ -148,7 +148,9 @@ def compare_algorithms(
     """
     model, task = model_and_task(run, task)
     adapter, rivals = Adapter(model), _checked_rivals(task, algorithms)
-    kinds = list(task.sources)[: 1 if quick else None] if sources is None else _listed(sources)
+    kinds = (
+        list(task.sources)[: 1 if quick else None] if sources is None else arguments.names(sources)
+    )
     require(kinds, "Give at least one kind of source.")
     for kind in kinds:
         require_choice("source", kind, task.sources)
@@ -178,7 +180,7 @@ def compare_algorithms(
     blank = run.untrained().model if isinstance(run, Run) and not quick else None
     design = Design(model, task, blank, rivals, n, pairs, recipe, not quick)
     named = named_positions(base)
-    chosen = named[-2 if quick else 0 :] if positions is None else _listed(positions)
+    chosen = named[-2 if quick else 0 :] if positions is None else arguments.names(positions)
     require(chosen, "Give at least one position.")
     return _judge(design, base, kinds, chosen, sizes)
 
@@ -261,10 +263,6 @@ def _worth_spreading(
     return [
         v for v, r in single.items() if standing[v.algorithm] == wanted and r.validation < COMPLETE
     ]
-
-
-def _listed(names: Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
 def _checked_rivals(

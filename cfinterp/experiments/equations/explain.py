@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from cfinterp import arguments
 from cfinterp.arguments import count
 from cfinterp.causal import Graph
 from cfinterp.devices import seeded
@@ -140,11 +141,9 @@ def explain(
     pairs = usual_pairs(model, 2048, 256) if pairs is None else pairs
     n, pairs = task.typical_n if n is None else n, count("pairs", pairs, 40, 100_000)
     task.check_request(pairs, n)
-    kinds = list(
-        task.sources if sources is None else [sources] if isinstance(sources, str) else sources
-    )
+    kinds = arguments.names(task.sources if sources is None else sources)
     require(kinds, f"`sources` is empty. Choose from {list(task.sources)}.")
-    for kind in (kinds := list(dict.fromkeys(kinds))):
+    for kind in kinds:
         require_choice("source", kind, task.sources)
     graphs, adapter = quantity_graphs(task, quantities), Adapter(model)
     require(graphs, "This task has no quantities. Pass `quantities`, a causal.Graph.")

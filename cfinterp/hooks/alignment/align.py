@@ -95,6 +95,7 @@ def align(
             the `"candidates"`, where the pairs have rival answers. With `"top_token"` it is the
             likeliest of all. With a function such as `metrics.logit_diff`, the score is its mean
             gain under the swap, with the answer after the swap as right and the base's as wrong.
+            For a loss, which is lower at that answer, the gain is its fall.
         steps: The steps of Adam. Raise it if that raises the score.
         batch_size: The pairs in each step.
         lr: About how far the first steps move each basis vector.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cfinterp.errors import require
 from cfinterp.hooks.alignment.fitting import descend, stacked
-from cfinterp.hooks.alignment.objective import Objective
+from cfinterp.hooks.alignment.objective import MetricObjective, Objective
 from cfinterp.hooks.core.sites import Site
 from cfinterp.hooks.core.swapping import Minibatches
 
@@ -94,7 +94,7 @@ class Linearised:
             return F.softplus(-self._margins[first][:, None] - change[0]).sum()
 
         # If every pair should change its class, the leading directions are already the best.
-        if first.fits_change or not (wanted.all() or first.asked is not None):
+        if first.fits_change or not (wanted.all() or isinstance(first, MetricObjective)):
             bases = descend(bases, loss, STEPS, LR)
         return [[b[i, :, :rank].contiguous() for b in bases] for i, (_, rank) in enumerate(fits)]
 

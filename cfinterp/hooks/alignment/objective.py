@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,6 @@ ROUNDING, NEGLIGIBLE = 1e-6, 1e-4
 
 Scoring = Literal["candidates", "top_token"] | metrics.Metric | None
 TOP_TOKEN = "top_token_accuracy"
-_LOSSES = ("cross_entropy", "mse", "kl")
 
 
 def differs(
@@ -49,11 +48,7 @@ class Objective:
     """Real changes are divided by these, so that no output counts for more because of its unit."""
     allowed: Int[Tensor, "pairs ... candidate"] | None = None
     """The classes among which each answer is chosen, if not all."""
-    measure: "Scoring" = None
-    asked: Batch | None = None
-    """For a metric: the base prompts, with the answer after the swap as the right one."""
-    signs: Float[Tensor, " pairs"] | None = None
-    """For a metric's shuffled control: -1 where the metric should move the other way."""
+    top_token: bool = False
 
     @classmethod
     def of(
@@ -81,7 +76,9 @@ class Objective:
         if callable(metric):
             wrong = None if own.is_floating_point() else own
             asked = base.to(device).replace(targets=new, wrong_targets=wrong)
-            return cls(answer, weights, own, scales, None, metric, asked)
+            return MetricObjective(
+                answer, weights, own, scales, measure=metric, asked=asked
+            ).signed(adapter.d_output)
         if metric is not None:
             require_choice("metric", metric, ("candidates", "top_token"), "Or give a function.")
             require(not own.is_floating_point(), f"metric={metric!r} is for classes. Leave it out.")
@@ -93,7 +90,7 @@ class Objective:
             "These pairs have no rival answers to score among. Give `wrong` to `hooks.text_pairs`.",
         )
         allowed = None if allowed is None or metric == "top_token" else allowed.to(device)
-        return cls(answer, weights, own, scales, allowed, metric)
+        return cls(answer, weights, own, scales, allowed, metric == "top_token")
 
     @property
     def real(self) -> bool:
@@ -103,16 +100,14 @@ class Objective:
     @property
     def metric(self) -> str:
         """The score's name in a table."""
-        if self.asked is not None and callable(self.measure):
-            return f"{metrics.name_of(self.measure, self.asked)}_gain"
-        if self.measure == "top_token":
+        if self.top_token:
             return TOP_TOKEN
         return "explained_change" if self.real else "interchange_accuracy"
 
     @property
     def fits_change(self) -> bool:
         """Whether the aim is a given change in real outputs, and not a margin that should rise."""
-        return self.real and self.asked is None
+        return self.real
 
     @cached_property
     def changed(self) -> Bool[Tensor, " pairs"]:
@@ -122,9 +117,6 @@ class Objective:
 
     def shuffled(self, generator: torch.Generator) -> "Objective":
         """The same answers, dealt to other pairs."""
-        if self.asked is not None:
-            signs = 2.0 * torch.randint(2, (len(self.wanted),), generator=generator) - 1
-            return replace(self, signs=signs.to(self.wanted.device))
         order = torch.randperm(len(self.wanted), generator=generator).to(self.wanted.device)
         wanted = self.wanted[order]
         if self.allowed is not None:  # another prompt's answer may be no candidate here
@@ -145,15 +137,7 @@ class Objective:
         )
 
     def margin(self, logits: Tensor, unswapped: Tensor, rows: Tensor) -> Float[Tensor, " batch"]:
-        """The wanted class's logit, less the base's answer's, or the runner-up's if they are one.
-
-        With a metric it is that metric, signed so that higher is better.
-        """
-        if self.asked is not None and callable(self.measure):
-            sign = -1 if metrics.name_of(self.measure, self.asked) in _LOSSES else 1
-            asked = self.asked[rows].replace(clean_outputs=unswapped)
-            counted = self.changed[rows] * (1 if self.signs is None else self.signs[rows])
-            return sign * self.measure(logits, asked) * counted
+        """The wanted class's logit, less the base's answer's, or the runner-up's if they are one."""
         wanted, own = self.wanted[rows][..., None], self.own[rows][..., None]
         others = self.among_candidates(unswapped, rows).scatter(-1, wanted, -torch.inf)
         rival = own.where(own != wanted, others.argmax(-1, True))
@@ -161,9 +145,7 @@ class Objective:
         return (margins * self.weights[rows]).reshape(len(rows), -1).sum(1)
 
     def loss(self, outputs: Float[Tensor, "batch ..."], part: Minibatch) -> Float[Tensor, ""]:
-        """The squared error of the change, the cross-entropy of the answer, or the metric."""
-        if self.asked is not None:
-            return -self.margin(outputs, part.replay.outputs, part.rows).sum()
+        """The squared error of the change, or the cross-entropy of the answer."""
         wanted, weights = self.wanted[part.rows], self.weights[part.rows]
         if self.real:
             errors = self._errors(outputs, part)
@@ -176,10 +158,6 @@ class Objective:
         self, outputs: Float[Tensor, "batch ..."], part: Minibatch
     ) -> Float[Tensor, "batch 2"]:
         """Each pair's part of the score's numerator and of its denominator."""
-        if self.asked is not None:
-            own = part.replay.outputs
-            gain = self.margin(outputs, own, part.rows) - self.margin(own, own, part.rows)
-            return torch.stack([gain, self.changed[part.rows].to(gain)], 1).float()
         wanted, weights = self.wanted[part.rows], self.weights[part.rows]
         if self.real:
             bottom = wanted.square().sum(-1)
@@ -199,9 +177,73 @@ class Objective:
     def score(self, terms: Float[Tensor, "pairs 2"], seed: int) -> Estimate:
         """The score with its interval over pairs."""
         top, bottom = terms.cpu().T
-        if self.asked is not None:
-            return estimate(ratio_interval(top, bottom, seed))
         if not self.real:
             return estimate(proportion_interval(top, bottom))
         value, low, high = ratio_interval(top, bottom, seed)
         return estimate(torch.stack([value, low, high.clamp_max(1)]), caveat(bottom, "pairs"))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MetricObjective(Objective):
+    """A swap should improve a metric, on the pairs whose answer it changes."""
+
+    measure: metrics.Metric
+    asked: Batch
+    """The base prompts, with the answer after the swap as the right one."""
+    signs: Float[Tensor, " pairs"] | None = None
+    """-1 where the metric should fall: everywhere for a loss, and at random in the shuffled control."""
+
+    def signed(self, d_output: int) -> "MetricObjective":
+        """Learn which way is better, by scoring outputs that give the new answer and the old one."""
+        rows = self.changed.nonzero()[:8, 0]
+        if not len(rows):
+            return self
+        asked = self.asked[rows]
+        new, old = (
+            each
+            if self.real
+            else torch.zeros(*each.shape, d_output, device=each.device).scatter(
+                -1, each.clamp_min(0)[..., None], 10.0
+            )
+            for each in (cast(Tensor, asked.targets), self.own[rows])
+        )
+        asked = asked.replace(clean_outputs=(new + old) / 2)
+        good, bad = (metrics.measure(self.measure, each, asked) for each in (new, old))
+        require(
+            (good - bad).sum().abs() > 1e-4 * (good.abs() + bad.abs()).sum(),
+            f"The metric {metrics.name_of(self.measure, asked)} scores the answer after the swap like "
+            "the base's own, so nothing says which way is better. Use one that reads "
+            "`batch.targets`, such as `metrics.logit_diff`.",
+        )
+        return replace(self, signs=(good - bad).sum().sign().expand(len(self.wanted)))
+
+    @property
+    def metric(self) -> str:
+        return f"{metrics.name_of(self.measure, self.asked)}_gain"
+
+    @property
+    def fits_change(self) -> bool:
+        return False
+
+    def shuffled(self, generator: torch.Generator) -> "Objective":
+        signs = 2.0 * torch.randint(2, (len(self.wanted),), generator=generator) - 1
+        return replace(self, signs=signs.to(self.wanted.device))
+
+    def margin(self, logits: Tensor, unswapped: Tensor, rows: Tensor) -> Float[Tensor, " batch"]:
+        """The metric, signed so that higher is better."""
+        values = self.measure(logits, self.asked[rows].replace(clean_outputs=unswapped))
+        return values * self.changed[rows] * (1 if self.signs is None else self.signs[rows])
+
+    def loss(self, outputs: Float[Tensor, "batch ..."], part: Minibatch) -> Float[Tensor, ""]:
+        return -self.margin(outputs, part.replay.outputs, part.rows).sum()
+
+    def terms(
+        self, outputs: Float[Tensor, "batch ..."], part: Minibatch
+    ) -> Float[Tensor, "batch 2"]:
+        own = part.replay.outputs
+        gain = self.margin(outputs, own, part.rows) - self.margin(own, own, part.rows)
+        return torch.stack([gain, self.changed[part.rows].to(gain)], 1).float()
+
+    def score(self, terms: Float[Tensor, "pairs 2"], seed: int) -> Estimate:
+        top, bottom = terms.cpu().T
+        return estimate(ratio_interval(top, bottom, seed))

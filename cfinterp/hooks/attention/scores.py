@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
+from cfinterp import arguments
 from cfinterp.errors import require_choice
 from cfinterp.hooks.attention.copying import copying_scores, has_copying_score
 from cfinterp.hooks.attention.relations import TOKEN_KINDS, relation_masks, uniform_attention
@@ -66,7 +67,7 @@ def head_scores(
     known = list(dict.fromkeys([*(relation.kind for relation in prompts.relations), *TOKEN_KINDS]))
     if has_copying_score(adapter):
         known.append("copying")
-    wanted = known if kinds is None else [kinds] if isinstance(kinds, str) else list(kinds)
+    wanted = arguments.names(known if kinds is None else kinds)
     for kind in wanted:
         require_choice("kind of score", kind, known)
 

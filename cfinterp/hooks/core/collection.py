@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
+from cfinterp import arguments
 from cfinterp.activations import Activations, ActivationStream
 from cfinterp.errors import require
 from cfinterp.hooks.core.engine import observe
@@ -45,7 +46,7 @@ def stream(
     """
     adapter = Adapter(model)
     prompts = adapter.as_batch(batch, attention_mask)
-    names = [sites] if isinstance(sites, str) else list(dict.fromkeys(sites))
+    names = arguments.names(sites)
     check_sites(adapter, names)
     keys = [(site, layer) for layer in check_layers(adapter, layers) for site in names]
     require(keys, "Ask for at least one site and one layer.")

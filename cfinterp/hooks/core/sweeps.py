@@ -64,6 +64,10 @@ def sweep(
             if exact:
                 changed.append(replay.measure(cells, measure, advance))
             else:
+                if not changed:
+                    metrics.require_slope(
+                        measure, replay.outputs, replay.outputs / 2, "Use exact=True."
+                    )
                 changed.append(intact[-1][:, None] + replay.slopes(cells, measure))
                 advance(len(chunk))
     return torch.cat(intact), torch.cat(changed)

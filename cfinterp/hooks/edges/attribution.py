@@ -25,6 +25,7 @@ from cfinterp.hooks.core.sites import Key, Site
 from cfinterp.hooks.core.sweeps import progress
 from cfinterp.hooks.edges.graph import PairedGraph
 from cfinterp.hooks.edges.wiring import INPUTS
+from cfinterp.metrics import require_slope
 from cfinterp.models import Model
 from cfinterp.models.adapter import precise
 from cfinterp.models.seam.lens import Lens
@@ -87,7 +88,9 @@ def attribute(
     with progress("Attributing", size) as advance:
         for chunk in paired.chunks(("z", "mlp_out"), ("z", "mlp_out")):
             if method == "eap":
-                _require_a_slope(chunk)
+                require_slope(
+                    chunk.metric, chunk.source_outputs, chunk.base.outputs, 'Use method="eap-ig".'
+                )
             gap += chunk.ends.diff().sum().item()
             scores = _edge_scores(paired, chunk, points).cpu().double()
             scores = scores[:, graph.possible] if by == "edge" else scores.sum(2)
@@ -102,21 +105,6 @@ def attribute(
     table = names.assign(score=score, low=low, high=high, metric=paired.contrast.columns["metric"])
     table["better"] = "lower" if gap < 0 else "higher"
     return table.sort_values("score", key=abs, ascending=False, kind="stable", ignore_index=True)
-
-
-def _require_a_slope(chunk: PairedChunk) -> None:
-    """Refuse a metric that is at an extreme on the clean prompts, where every score would be 0."""
-    slopes = []
-    for outputs in (chunk.source_outputs, chunk.base.outputs):
-        with torch.enable_grad():
-            total = chunk.metric(outputs := outputs.clone().requires_grad_()).sum()
-        if not total.requires_grad:
-            return
-        slopes.append(torch.autograd.grad(total, outputs, materialize_grads=True)[0].norm())
-    require(
-        not slopes[0] < 1e-5 * slopes[1],
-        'This metric has no gradient on the clean prompts, like the KL divergence. Use method="eap-ig".',
-    )
 
 
 def _intervals(moments: Float[np.ndarray, "3 edge"], size: int) -> Float[np.ndarray, "3 edge"]:

@@ -281,8 +281,8 @@ def ablation_sweep(
             _require_a_later_target(prompts, positions)
     ablations = [list(map(replacements.at, cell)) for cell in cells]
     require(
-        exact or metrics.name_of(metric, prompts) not in ("kl", "mse"),
-        "The gradient of a squared error or a KL divergence is near zero in an intact model, so it "
+        exact or metrics.name_of(metric, prompts) != "mse",
+        "The mean gradient of a squared error is near zero in a trained model, so it "
         "estimates no effect. Use exact=True, or a metric such as `metrics.logit_diff`.",
     )
     intact, ablated = sweep(adapter, prompts, ablations, metric, "Ablating", max_bytes, exact)
