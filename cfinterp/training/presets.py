@@ -28,7 +28,7 @@ _PAPER_LOOP: dict[str, Any] = {
     "clip": None,
     "log_every": 1000,
 }
-_QUICK: dict[str, Any] = {"steps": 1500, "batch_size": 24, "lr": 0.01, "muon_lr": 0.01}
+_QUICK: dict[str, Any] = {"steps": 1600, "batch_size": 24, "lr": 0.009, "muon_lr": 0.0085}
 _FIRST_LOOP = {"batch_size": 16, "lr": 0.003, "muon_lr": 0.007}
 _GRIDWORLD = Config(
     GridWorld(), replace(_SMALL, positions="rotary"), steps=8000, batch_size=12, log_every=500

@@ -60,10 +60,10 @@ class GraphTask(GraphWorlds):
 
     def training_options(self) -> dict[str, Any]:
         return {
-            "steps": 2000,
+            "steps": 2300,
             "batch_size": 24,
-            "lr": 0.01,
-            "muon_lr": 0.01,
+            "lr": 0.009,
+            "muon_lr": 0.0085,
             "embedding_init": "sinusoidal",
         }
 

@@ -1,0 +1,73 @@
+"""What was stored under the first recipe goes on under it, whichever way it is asked for."""
+
+import pytest
+
+import cfinterp
+from analyses._reports.comparison import base_config
+from cfinterp import InputError, causal, tasks
+from cfinterp.cli import main
+from cfinterp.training import PRESETS, plan_sweep, resolve_config, run_name
+
+SMALL = {"n_layers": 1, "n_heads": 1, "d_model": 4, "n_max": 2, "checkpoints": 1}
+FIRST = {"batch_size": 16, "lr": 0.003, "muon_lr": 0.007}
+
+
+@pytest.fixture(params=["regression-quick", "line"])
+def name(request, own_registry):
+    normal = causal.Normal()
+    world = causal.Graph(
+        b=causal.Normal(shared=True), x=normal, u=normal, y=lambda b, x, u: b * x + u
+    )
+    tasks.from_graph("line", world, observed=["x", "y"], intervene="x", outcome="y")
+    return request.param
+
+
+def test_the_first_recipe_is_the_released_one(name):
+    first = resolve_config(name, recipe="first")
+    assert first == resolve_config(name).override(**FIRST, steps=4000 if name == "line" else 3000)
+    assert first != resolve_config(name)
+    others = [each for key, each in PRESETS.items() if key != "regression-quick"]
+    assert [resolve_config(each, recipe="first") for each in others] == others
+    assert base_config("quick", name.removesuffix("-quick")) == first.override(checkpoints=1)
+
+
+def test_a_run_resumes_under_its_own_recipe(name, tmp_path):
+    def stop(row, run):
+        if row["step"]:
+            raise KeyboardInterrupt
+
+    def stopped(config, **how):
+        with pytest.raises(KeyboardInterrupt):
+            cfinterp.train(
+                config, tmp_path, callback=stop, progress=False, log_every=1, **SMALL, **how
+            )
+        with pytest.warns(UserWarning, match="unfinished"):
+            return cfinterp.load(tmp_path)
+
+    first = stopped(resolve_config(name, recipe="first"))
+    resumed = stopped(name, resume=True)
+    assert (first.step, resumed.step) == (1, 2) and resumed.config == first.config
+    with pytest.raises(InputError, match="batch_size is 16, not 24"):
+        cfinterp.train(name, tmp_path, resume=True, batch_size=24, **SMALL)
+
+
+def test_the_command_extends_a_run_of_the_first_recipe(tmp_path, capsys):
+    cfinterp.train("regression-quick", tmp_path, steps=1, progress=False, **FIRST, **SMALL)
+    flags = "--model.n-layers 1 --model.n-heads 1 --model.d-model 4 --task.n-max 2 --checkpoints 1"
+    words = ["train", "regression-quick", "--out", str(tmp_path), "--resume", *flags.split()]
+    main([*words, "--steps", "2"])
+    assert (run := cfinterp.load(tmp_path)).step == 2 and run.config.lr == FIRST["lr"]
+    with pytest.raises(SystemExit):
+        main([*words, "--steps", "3", "--lr", str(PRESETS["regression-quick"].lr)])
+
+
+def test_a_sweep_keeps_the_recipe_that_it_began_with(name, tmp_path):
+    present = resolve_config(name).override(steps=1, **SMALL)
+    first, how = present.override(**FIRST), {"workers": 1, "progress": False}
+    cfinterp.sweep(first, tmp_path / "old", seeds=[0], **how)
+    assert plan_sweep(present, tmp_path / "old", seeds=[0])["finished"].all()
+    table = cfinterp.sweep(present, tmp_path / "old", seeds=[0, 1], **how)
+    assert table["run"].tolist() == [run_name(first.override(seed=seed)) for seed in (0, 1)]
+    assert cfinterp.sweep(present, tmp_path / "new", **how)["run"].item() == run_name(present)
+    both = cfinterp.sweep([present, first], tmp_path / "old", **how)
+    assert both["run"].tolist() == [run_name(present), run_name(first)]
