@@ -83,17 +83,19 @@ def study(options: Options) -> plots.Report:
     n = task.typical_n if options.n is None else options.n
     size = subject.size(512, PRETRAINED_PROMPTS) if options.prompts is None else options.prompts
     require(size >= 2, f"--prompts must be at least 2, for an interval, not {size}.")
+    screened = options.prompts is None and subject.run is None
     batch = task.sample(size, seed, n)
     kind = batch.relations[0].kind if batch.relations else "induction"
     report = subject.report(f"{kind.replace('_', ' ').capitalize()} heads")
     report.introduce(
         "This report asks whether the model solves the task, which attention heads look up the "
-        "answer, and whether the model needs them. Where a head attends is only a hint, so each is "
-        f"also ablated: its output is replaced by {REPLACEMENTS[options.ablation]}."
+        "answer, and whether the model needs them. Where a head attends is only a hint, so "
+        f"{'each leading head' if screened else 'each'} is also ablated: its output is replaced by "
+        f"{REPLACEMENTS[options.ablation]}."
     )
 
     announce("Measuring the error")
-    _behaviour(report, subject, n, size, seed)
+    _behaviour(report, subject, n, size, SCREENING if screened else size, seed)
     roles = {}
     if subject.run and isinstance(task, Regression) and report.results["slope"].low > 0.1:
         announce("Tracing the mechanism")
@@ -106,7 +108,6 @@ def study(options: Options) -> plots.Report:
     if kind not in set(scores["kind"]):  # a task with no relation and no repeated token
         kind = "previous_token"
     announce("Ablating each head")
-    screened = options.prompts is None and subject.run is None
     reference = task.sample(size, seed + 1, n)
     ablator = Ablator(subject, batch, options.ablation, reference, screened, seed)
     sets = strong_and_control_sets(scores, kind, seed)
@@ -125,10 +126,13 @@ def study(options: Options) -> plots.Report:
     return report
 
 
-def _behaviour(report: plots.Report, subject: Subject, n: int, size: int, seed: int) -> None:
+def _behaviour(
+    report: plots.Report, subject: Subject, n: int, size: int, fewer: int, seed: int
+) -> None:
+    """A pretrained model gets `size` prompts at n, and `fewer` at each point of the curve."""
     task, predictor = subject.task, partial(hooks.predict, subject.model)
     figures = task.evaluate(predictor, subject.size(3072, size), seed, n)
-    each = subject.size(1024, min(size, SCREENING))
+    each = subject.size(1024, fewer)
     errors = report.tables["errors"] = error_table(predictor, task, spread_sizes(task), each, seed)
     report_behaviour(report, figures, n)
     report.results |= {"n": n, **figures}
@@ -138,7 +142,7 @@ def _behaviour(report: plots.Report, subject: Subject, n: int, size: int, seed: 
         "Does the model do the task?",
         f"The {'mean squared error' if real else 'cross-entropy'} against the size of the prompt, "
         f"on {each:,} prompts at each size. Dashed lines are the reference predictors."
-        + (" The finding above has a larger sample of its own." if subject.run else ""),
+        + (" The finding above has a larger sample." if subject.run or fewer < size else ""),
         plots.curves(
             errors,
             "n",
@@ -216,8 +220,7 @@ def _ablations(
         f"Each head's {score} against the rise in error when it alone is ablated, on {prompts:,} prompts. "
         + (
             f"Only the {len(full)} heads that lead in score or estimate were ablated: on {SCREENING} "
-            "prompts, unless they lead in score or cost. The other effects, drawn as open grey circles, are "
-            "estimated from the gradient. "
+            "prompts, unless they lead in score or cost. The other effects are estimated from the gradient. "
             if len(full) < len(ranked)
             else ""
         )
@@ -246,6 +249,11 @@ def _explore(report: plots.Report, subject: Subject, best: pd.Series, n: int, se
     scores = tables["head_scores"].sort_values(
         "kind", key=lambda k: k != best["kind"], kind="stable"
     )
+    effect = (
+        "ablation effect"
+        if tables["ablations"]["exact"].all()
+        else "ablation effect, partly estimated"
+    )
     slider = (
         " Drag the slider to change z: the attention moves with it, and the curve shows the "
         "prediction beside the Bayes answer, with the open head intact and ablated."
@@ -259,7 +267,7 @@ def _explore(report: plots.Report, subject: Subject, best: pd.Series, n: int, se
         plots.attention_explorer(
             subject.model,
             examples,
-            scores={"": scores, "ablation effect": tables["ablations"]},
+            scores={"": scores, effect: tables["ablations"]},
             start=(int(best["layer"]), int(best["head"])),
             seed=seed,
         ),

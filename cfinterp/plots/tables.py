@@ -174,11 +174,14 @@ def head_scatter(
     figure = go.Figure(trace).update_layout(
         xaxis_title=plain(x), yaxis_title=plain(y), meta={"heads": True}
     )
+    if not exact.all():
+        corner = {"x": 1, "y": 1, "xref": "paper", "yref": "paper", "showarrow": False}
+        figure.add_annotation(text="○ estimated, not measured", font_color="grey", **corner)
     return styled(figure, title)
 
 
 def _label_places(points: pd.DataFrame, labelled: pd.Series) -> list[str]:
-    """For each point, the corner that is farthest from the labels placed before it."""
+    """For each point, the corner that is farthest from the named points and the earlier labels."""
     corners = {
         "top right": 1 + 1j,
         "top left": -1 + 1j,
@@ -186,10 +189,11 @@ def _label_places(points: pd.DataFrame, labelled: pd.Series) -> list[str]:
         "bottom left": -1 - 1j,
     }
     across, up = ((points - points.min()) / (points.max() - points.min())).fillna(0).to_numpy().T
-    places, taken = [], list[complex]()
-    for at, named in zip(40 * across + 30j * up, labelled, strict=True):  # in half labels
+    spots = 40 * across + 30j * up  # in half labels
+    places, taken = [], list(spots[labelled.to_numpy()])
+    for at, named in zip(spots, labelled, strict=True):
         room = {
-            name: min([2.0, *(abs(at + offset - other) for other in taken)])
+            name: min([2.0, *(abs(at + offset - other) for other in taken if other != at)])
             for name, offset in corners.items()
         }
         places.append(max(room, key=room.__getitem__))
