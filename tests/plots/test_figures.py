@@ -201,3 +201,16 @@ TEXTS = pd.DataFrame({"layer": [0], "head": [0], "score": ["high"]})
 def test_the_wrong_kind_of_argument_is_named(draw, message):
     with pytest.raises(InputError, match=message):
         draw()
+
+
+def test_an_estimated_head_has_no_name_and_no_interval():
+    table = pd.DataFrame(
+        {"layer": 0, "head": [0, 1], "score": [0.5, 0.9], "effect": [1.0, 2.0], "low": 0, "high": 3}
+    )
+    measured, mixed = (plots.head_scatter(table.assign(exact=[True, e])) for e in (True, False))
+    assert list(measured.data[0].text) == ["0.0", "0.1"] and not measured.layout.annotations
+    points = mixed.data[0]
+    assert list(points.text) == ["0.0", ""]
+    assert list(points.marker.symbol) == ["circle", "circle-open"]
+    assert pd.isna(points.error_y.array).tolist() == [False, True]
+    assert "estimated" in mixed.layout.annotations[0].text

@@ -27,7 +27,9 @@ MEANINGS = {
     "induction": "The mean attention from a repeated token to whatever followed its earlier copies.",
     "copying": "From the weights: 1 if the head promotes the token that it attends to, -1 if it "
     "suppresses it.",
-    "ablation effect": "The rise in the model's error when the head's output is replaced by its mean.",
+    "ablation effect": "The rise in the model's error when the head's output is replaced.",
+    "ablation effect, partly estimated": "The rise in the model's error when the head's output is "
+    "replaced. It is measured for the leading heads, and estimated from the gradient for the rest.",
     "entropy": "The mean entropy of a token's attention, in bits. A sharp head scores near 0.",
     "first token": "The mean attention on the first token, where many heads rest when idle.",
 }
