@@ -10,6 +10,7 @@ from cfinterp.models import ModelConfig
 from cfinterp.tasks import Confounder, GridWorld, LotkaVolterra, Mediator, Regression, Repeat
 from cfinterp.tasks.graphs import GraphTask
 from cfinterp.tasks.gridworld import BASELINES
+from cfinterp.tasks.recipe import QUICK
 from cfinterp.tasks.registry import make, task_names
 from cfinterp.training.config import Config
 from cfinterp.training.folder import RunFolder, read_config
@@ -28,8 +29,14 @@ _PAPER_LOOP: dict[str, Any] = {
     "clip": None,
     "log_every": 1000,
 }
-_QUICK: dict[str, Any] = {"steps": 1600, "batch_size": 24, "lr": 0.009, "muon_lr": 0.0085}
-_FIRST_LOOP = {"batch_size": 16, "lr": 0.003, "muon_lr": 0.007}
+_QUICK = {"steps": 1900, **QUICK}
+_FIRST_LOOP = {
+    "batch_size": 16,
+    "lr": 0.003,
+    "muon_lr": 0.007,
+    "warmup": 50,
+    "curriculum_pace": 1.0,
+}
 _GRIDWORLD = Config(
     GridWorld(), replace(_SMALL, positions="rotary"), steps=8000, batch_size=12, log_every=500
 )
@@ -44,7 +51,9 @@ _SDE = Config(
 )
 
 PRESETS = {
-    "regression-quick": Config(Regression(long_bias=1.0, first_noise=6.0), _REGRESSION, **_QUICK),
+    "regression-quick": Config(Regression(long_bias=1.0, first_noise=6.0), _REGRESSION).override(
+        **_QUICK
+    ),
     "regression": Config(
         Regression(n_max=50, groups=8, long_bias=1.0),
         _REGRESSION,
@@ -128,7 +137,9 @@ def with_first_recipe(config: Config, named: Collection[str] = ()) -> Config:
         now, then = config.task.training_options(), _FIRST_LOOP | {"steps": 4000}
     else:
         return config
-    same = {name: getattr(config, name) == now.get(name) for name in then if name not in named}
+    values = vars(config.task) | vars(config)
+    chosen = {name.removeprefix("task.") for name in named}
+    same = {name: values[name] == now.get(name) for name in then if name not in chosen}
     rates = [same[name] for name in ("lr", "muon_lr") if name in same]
     if rates and not any(rates):
         return config

@@ -9,7 +9,7 @@ from cfinterp.cli import main
 from cfinterp.training import PRESETS, plan_sweep, resolve_config, run_name
 
 SMALL = {"n_layers": 1, "n_heads": 1, "d_model": 4, "n_max": 2, "checkpoints": 1}
-FIRST = {"batch_size": 16, "lr": 0.003, "muon_lr": 0.007}
+FIRST = {"batch_size": 16, "lr": 0.003, "muon_lr": 0.007, "warmup": 50, "curriculum_pace": 1.0}
 
 
 @pytest.fixture(params=["regression-quick", "line"])
@@ -47,8 +47,8 @@ def test_a_run_resumes_under_its_own_recipe(name, tmp_path):
     first = stopped(resolve_config(name, recipe="first"))
     resumed = stopped(name, resume=True)
     assert (first.step, resumed.step) == (1, 2) and resumed.config == first.config
-    with pytest.raises(InputError, match="batch_size is 16, not 24"):
-        cfinterp.train(name, tmp_path, resume=True, batch_size=24, **SMALL)
+    with pytest.raises(InputError, match="batch_size is 16, not 20"):
+        cfinterp.train(name, tmp_path, resume=True, batch_size=20, **SMALL)
 
 
 def test_the_command_extends_a_run_of_the_first_recipe(tmp_path, capsys):

@@ -92,10 +92,22 @@ class Regression(Task):
     """Training draws n with a density of about n ** long_bias; 0 is uniform."""
     first_noise: float = 1.0
     """The standard deviation of u as training starts; it falls to the task's 1 by 30%."""
+    curriculum_pace: float = 1.0
+    """How many times as fast n grows. At 2 it has reached n_max before the noise has fallen."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least(self, 1, "dim", "n_max", "pool", "groups", "group_size", "first_noise")
+        at_least(
+            self,
+            1,
+            "dim",
+            "n_max",
+            "pool",
+            "groups",
+            "group_size",
+            "first_noise",
+            "curriculum_pace",
+        )
         at_least(self, 0, "paired_weight", "long_bias")
         hint = "For your own, call tasks.register_mechanism first or pass --plugin FILE."
         require_choice("mechanism", self.mechanism, MECHANISMS, hint)
@@ -241,7 +253,9 @@ class Regression(Task):
         return 2 * (self.n_max + self.groups * self.group_size)
 
     def training_batch(self, size: int, generator: torch.Generator, progress: float) -> Batch:
-        longest = recipe.longest_context(self.n_max, progress) if self.curriculum else self.n_max
+        longest = recipe.longest_context(
+            self.n_max, progress * self.curriculum_pace if self.curriculum else 1
+        )
         world = self._world(size, longest, generator, pooled=True)
         if (gain := recipe.noise_gain(self.first_noise, progress)) > 1:
             world = world._replace(u=world.theta[:, None].lerp(world.u, gain))
