@@ -67,16 +67,16 @@ class Trainer:
         group = where if isinstance(where, ProcessGroup) else ProcessGroup(resolve_device(where))
         device, cuda = group.device, group.device.type == "cuda"
         require(
-            config.batch_size % group.size == 0,
-            f"batch_size = {config.batch_size} does not divide among {group.size} processes. "
-            f"Make it a multiple of {group.size}.",
+            config.batch_size >= group.size,
+            f"batch_size = {config.batch_size} leaves some of the {group.size} processes without a "
+            f"sequence. Make it at least {group.size}.",
         )
         require(
             extra_loss is None or group.size == 1,
             "An extra loss needs a single process. Train without torchrun.",
         )
         if device.type != "meta":
-            share = config.batch_size // group.size
+            share = -(-config.batch_size // group.size)
             check_memory(training_bytes, config.task, config.model, share, device)
         keep_freed_memory()
         self.config, self.group, self.done = config, group, 0

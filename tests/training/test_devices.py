@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import cfinterp
-from cfinterp import hooks, probes
+from cfinterp import cli, hooks, probes
 from cfinterp.devices import seeded
 from cfinterp.hooks import Site
 from cfinterp.probes.fitters.base import Problem, row_losses
@@ -93,7 +93,7 @@ def test_the_step_compiles_whole_and_padding_changes_nothing(name, random_model,
 
 
 def test_two_processes_train_the_weights_of_one(tmp_path):
-    flags = "--steps 6 --batch-size 4 --model.n-layers 1 --model.d-model 16 --model.n-heads 2 --task.side 3"
+    flags = "--steps 6 --batch-size 5 --model.n-layers 1 --model.d-model 16 --model.n-heads 2 --task.side 3"
     flags += " --precision float32 --device cpu --warmup 0 --lr 0.001 --checkpoints 1"
     launcher = [
         "torch.distributed.run",
@@ -103,19 +103,11 @@ def test_two_processes_train_the_weights_of_one(tmp_path):
         "--local-addr=127.0.0.1",
         "-m",
     ]
-    for name, start in (("one", []), ("two", launcher)):
-        command = [
-            sys.executable,
-            "-m",
-            *start,
-            "cfinterp",
-            "train",
-            "gridworld-paper",
-            "--out",
-            tmp_path / name,
-        ]
-        said = subprocess.run([*command, *flags.split()], capture_output=True, text=True)
-        assert said.stdout.count("Saved in") == 1, said.stderr
+    words = ["train", "gridworld-paper", *flags.split(), "--out"]
+    cli.main([*words, str(tmp_path / "one")])
+    command = [sys.executable, "-m", *launcher, "cfinterp", *words, tmp_path / "two"]
+    said = subprocess.run(command, capture_output=True, text=True)
+    assert said.stdout.count("Saved in") == 1, said.stderr
     runs = [
         cfinterp.load(tmp_path / name, step=step)
         for name, step in (("one", 6), ("two", 6), ("one", 0))
@@ -160,3 +152,9 @@ def test_hooks_and_probes_on_a_gpu_agree_with_the_cpu(name):
         assert acts["resid_post", 0].device.type == device
         results.append([score for table in tables for score in table["score"]])
     assert results[1] == pytest.approx(results[0], abs=0.02)
+
+
+def test_a_process_without_a_sequence_is_refused():
+    group = ProcessGroup(torch.device("cpu"), size=3)
+    with pytest.raises(cfinterp.InputError, match="at least 3"):
+        Trainer(PRESETS["repeat"].override(batch_size=2), group)
