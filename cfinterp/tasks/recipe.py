@@ -4,8 +4,6 @@ Queries are packed after a context in groups. A group shares its n and its new v
 only in z. So what is left of its residuals once they are centred is the part that needs example z.
 """
 
-from typing import Any
-
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -14,14 +12,6 @@ from cfinterp.errors import require
 from cfinterp.tasks import draws
 
 FIRST_LONGEST = 6
-QUICK: dict[str, Any] = {
-    "batch_size": 20,
-    "lr": 0.005,
-    "muon_lr": 0.006,
-    "warmup": 100,
-    "curriculum_pace": 2.0,
-}
-"""The settings for a short run. With higher rates, some seeds never learn to look example z up."""
 
 
 def check_groups(group_size: int, paired_weight: float | None) -> None:

@@ -10,7 +10,6 @@ from cfinterp.models import ModelConfig
 from cfinterp.tasks import Confounder, GridWorld, LotkaVolterra, Mediator, Regression, Repeat
 from cfinterp.tasks.graphs import GraphTask
 from cfinterp.tasks.gridworld import BASELINES
-from cfinterp.tasks.recipe import QUICK
 from cfinterp.tasks.registry import make, task_names
 from cfinterp.training.config import Config
 from cfinterp.training.folder import RunFolder, read_config
@@ -29,14 +28,15 @@ _PAPER_LOOP: dict[str, Any] = {
     "clip": None,
     "log_every": 1000,
 }
-_QUICK = {"steps": 1900, **QUICK}
-_FIRST_LOOP = {
-    "batch_size": 16,
-    "lr": 0.003,
-    "muon_lr": 0.007,
-    "warmup": 50,
-    "curriculum_pace": 1.0,
+_QUICK: dict[str, Any] = {
+    "steps": 1900,
+    "batch_size": 20,
+    "lr": 0.005,  # at higher rates, some seeds never learn to look example z up
+    "muon_lr": 0.006,
+    "warmup": 100,
+    "curriculum_pace": 2.0,
 }
+_FIRST_LOOP = {"batch_size": 16, "lr": 0.003, "muon_lr": 0.007}
 _GRIDWORLD = Config(
     GridWorld(), replace(_SMALL, positions="rotary"), steps=8000, batch_size=12, log_every=500
 )
@@ -132,7 +132,7 @@ def with_first_recipe(config: Config, named: Collection[str] = ()) -> Config:
     that are `named`, or that have other values, are the user's own choice and stay.
     """
     if isinstance(config.task, Regression):
-        now, then = _QUICK, _FIRST_LOOP | {"steps": 3000}
+        now, then = _QUICK, _FIRST_LOOP | {"steps": 3000, "warmup": 50, "curriculum_pace": 1.0}
     elif isinstance(config.task, GraphTask):
         now, then = config.task.training_options(), _FIRST_LOOP | {"steps": 4000}
     else:

@@ -9,7 +9,8 @@ from cfinterp.cli import main
 from cfinterp.training import PRESETS, plan_sweep, resolve_config, run_name
 
 SMALL = {"n_layers": 1, "n_heads": 1, "d_model": 4, "n_max": 2, "checkpoints": 1}
-FIRST = {"batch_size": 16, "lr": 0.003, "muon_lr": 0.007, "warmup": 50, "curriculum_pace": 1.0}
+FIRST = {"batch_size": 16, "lr": 0.003, "muon_lr": 0.007}
+FIRST_QUICK = FIRST | {"warmup": 50, "curriculum_pace": 1.0}
 
 
 @pytest.fixture(params=["regression-quick", "line"])
@@ -24,7 +25,8 @@ def name(request, own_registry):
 
 def test_the_first_recipe_is_the_released_one(name):
     first = resolve_config(name, recipe="first")
-    assert first == resolve_config(name).override(**FIRST, steps=4000 if name == "line" else 3000)
+    released = FIRST | {"steps": 4000} if name == "line" else FIRST_QUICK | {"steps": 3000}
+    assert first == resolve_config(name).override(**released)
     assert first != resolve_config(name)
     others = [each for key, each in PRESETS.items() if key != "regression-quick"]
     assert [resolve_config(each, recipe="first") for each in others] == others
@@ -47,12 +49,13 @@ def test_a_run_resumes_under_its_own_recipe(name, tmp_path):
     first = stopped(resolve_config(name, recipe="first"))
     resumed = stopped(name, resume=True)
     assert (first.step, resumed.step) == (1, 2) and resumed.config == first.config
-    with pytest.raises(InputError, match="batch_size is 16, not 20"):
-        cfinterp.train(name, tmp_path, resume=True, batch_size=20, **SMALL)
+    present = resolve_config(name).batch_size
+    with pytest.raises(InputError, match=f"batch_size is 16, not {present}"):
+        cfinterp.train(name, tmp_path, resume=True, batch_size=present, **SMALL)
 
 
 def test_the_command_extends_a_run_of_the_first_recipe(tmp_path, capsys):
-    cfinterp.train("regression-quick", tmp_path, steps=1, progress=False, **FIRST, **SMALL)
+    cfinterp.train("regression-quick", tmp_path, steps=1, progress=False, **FIRST_QUICK, **SMALL)
     flags = "--model.n-layers 1 --model.n-heads 1 --model.d-model 4 --task.n-max 2 --checkpoints 1"
     words = ["train", "regression-quick", "--out", str(tmp_path), "--resume", *flags.split()]
     main([*words, "--steps", "2"])
@@ -63,7 +66,10 @@ def test_the_command_extends_a_run_of_the_first_recipe(tmp_path, capsys):
 
 def test_a_sweep_keeps_the_recipe_that_it_began_with(name, tmp_path):
     present = resolve_config(name).override(steps=1, **SMALL)
-    first, how = present.override(**FIRST), {"workers": 1, "progress": False}
+    first, how = (
+        resolve_config(name, "first").override(steps=1, **SMALL),
+        {"workers": 1, "progress": False},
+    )
     cfinterp.sweep(first, tmp_path / "old", seeds=[0], **how)
     assert plan_sweep(present, tmp_path / "old", seeds=[0])["finished"].all()
     table = cfinterp.sweep(present, tmp_path / "old", seeds=[0, 1], **how)

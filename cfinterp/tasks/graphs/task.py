@@ -47,12 +47,10 @@ class GraphTask(GraphWorlds):
     first_noise: float | None = None
     """Multiplies the Gaussian noise as training starts, falling to 1 by 30%. By default it is
     above 1 only for a graph in which example z decides little of the answer."""
-    curriculum_pace: float = 1.0
-    """How many times as fast n grows. At 2 it has reached n_max before the noise has fallen."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least(self, 1, "groups", "group_size", "first_noise", "curriculum_pace")
+        at_least(self, 1, "groups", "group_size", "first_noise")
         at_least(self, 0, "paired_weight", "long_bias")
         recipe.check_groups(self.group_size, self.paired_weight)
 
@@ -61,7 +59,13 @@ class GraphTask(GraphWorlds):
         return self.declared.fingerprint
 
     def training_options(self) -> dict[str, Any]:
-        return {"steps": 2500, "embedding_init": "sinusoidal", **recipe.QUICK}
+        return {
+            "steps": 2300,
+            "batch_size": 24,
+            "lr": 0.009,
+            "muon_lr": 0.0085,
+            "embedding_init": "sinusoidal",
+        }
 
     @property
     def training_length(self) -> int:
@@ -70,9 +74,7 @@ class GraphTask(GraphWorlds):
 
     def training_batch(self, size: int, generator: torch.Generator, progress: float) -> Batch:
         declared, indexed = self.declared, self._prompts.indexed
-        longest = recipe.longest_context(
-            self.n_max, progress * self.curriculum_pace if self.curriculum else 1
-        )
+        longest = recipe.longest_context(self.n_max, progress) if self.curriculum else self.n_max
         roots = declared.draw_roots(generator, size, longest)
         if (gain := recipe.noise_gain(self._first_noise, progress)) > 1:
             roots = declared.louder(roots, gain)
