@@ -61,7 +61,7 @@ def main(words: list[str]) -> None:
     # Resuming and fine-tuning tell a value that the user named from the preset's own.
     named = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag[:2] == "--"}
     named = {name.replace(".no_", ".") for name in named}
-    for name in named & {name for name in config.flat() if not name.startswith("task.")}:
+    for name in named & config.flat().keys():
         options[name] = config.flat()[name]
     run = train(config, **options)
     if launched_rank():

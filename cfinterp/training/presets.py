@@ -1,5 +1,6 @@
 """Named configs. docs/training.md says what each is for."""
 
+import warnings
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -128,8 +129,8 @@ PRESETS = {
 def with_first_recipe(config: Config, named: Collection[str] = ()) -> Config:
     """`config` with the first recipe in place of the present one, to match what was stored with that.
 
-    The present recipe, of `regression-quick` or of a graph, is known by its learning rates. Fields
-    that are `named`, or that have other values, are the user's own choice and stay.
+    The present recipe, of `regression-quick` or of a graph, is known by at least half of its
+    settings. Fields that are `named`, or that have other values, are the user's own choice and stay.
     """
     if isinstance(config.task, Regression):
         now, then = _QUICK, _FIRST_LOOP | {"steps": 3000, "warmup": 50, "curriculum_pace": 1.0}
@@ -140,10 +141,19 @@ def with_first_recipe(config: Config, named: Collection[str] = ()) -> Config:
     values = vars(config.task) | vars(config)
     chosen = {name.removeprefix("task.") for name in named}
     same = {name: values[name] == now.get(name) for name in then if name not in chosen}
-    rates = [same[name] for name in ("lr", "muon_lr") if name in same]
-    if rates and not any(rates):
+    signs = [same[name] for name in same if name != "steps"]
+    if 2 * sum(signs) < len(signs):
         return config
     return config.override(**{name: then[name] for name in same if same[name]})
+
+
+def warn_of_first_recipe(folder: Path, first: Config, asked: Config) -> None:
+    """Say which settings a folder keeps, since they are not the ones that it was given."""
+    warnings.warn(
+        f"{folder} was begun with the first recipe and keeps it: "
+        f"{'; '.join(first.differences(asked))}. For the present recipe, choose another folder.",
+        stacklevel=4,
+    )
 
 
 def resolve_config(

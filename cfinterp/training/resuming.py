@@ -10,7 +10,7 @@ from torch import Tensor
 from cfinterp.errors import InputError, require
 from cfinterp.training.config import FREE_ON_RESUME, Config
 from cfinterp.training.folder import CHECKPOINTS, STATE, WEIGHTS, RunFolder
-from cfinterp.training.presets import with_first_recipe
+from cfinterp.training.presets import warn_of_first_recipe, with_first_recipe
 from cfinterp.training.trainer import Trainer
 
 
@@ -24,7 +24,10 @@ def stored_step(folder: RunFolder) -> int | None:
 def config_to_resume(folder: RunFolder, config: Config, named: Collection[str]) -> Config:
     """`config`, if it goes on with the stored run. Having `named` more steps extends a finished one."""
     stored = folder.config()
-    config = min(config, with_first_recipe(config, named), key=lambda c: len(stored.differences(c)))
+    first = with_first_recipe(config, named)
+    if len(stored.differences(first)) < len(stored.differences(config)):
+        warn_of_first_recipe(folder.path, first, config)
+        config = first
     if not config.extended_from and config.steps >= stored.steps:
         config = config.override(extended_from=stored.extended_from)
     differences = stored.differences(config, ignore=FREE_ON_RESUME)

@@ -1,6 +1,7 @@
 """Training a grid of configs × seeds into one folder. A run's config decides its name."""
 
 import contextlib
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -24,7 +25,7 @@ from cfinterp.training.cluster import train_on_ray
 from cfinterp.training.config import FREE_ON_RESUME, Config
 from cfinterp.training.folder import RunFolder
 from cfinterp.training.memory import check_memory, training_bytes
-from cfinterp.training.presets import resolve_config, with_first_recipe
+from cfinterp.training.presets import resolve_config, warn_of_first_recipe, with_first_recipe
 from cfinterp.training.resuming import device_kind
 from cfinterp.training.workers import estimate_seconds, slots, train_locally
 
@@ -162,10 +163,20 @@ def expand(
 def _as_begun(asked: list[Config], named: Collection[str], root: Path) -> list[Config]:
     """A folder that holds runs of the first recipe, and none of the present one, keeps the first."""
     first = [with_first_recipe(config, named) for config in asked]
-    present = {run_name(now) for now, then in zip(asked, first, strict=True) if now != then}
-    earlier = set(map(run_name, first)) - set(map(run_name, asked))
-    begun = {path.name for path in root.glob("*")}
-    return first if begun & earlier and not begun & present else asked
+    apart = [(now, then) for now, then in zip(asked, first, strict=True) if now != then]
+    if not apart or set(map(run_name, asked)) & {run_name(then) for _, then in apart}:
+        return asked
+    now, then = (config.flat() for config in apart[0])
+    telling = ["task.name", *(name for name in now if now[name] != then[name] and name != "steps")]
+    stored = []
+    for path in root.glob("*/"):
+        with contextlib.suppress(InputError):  # not a run, or one of a task that is not registered
+            flat = RunFolder(path).config().flat()
+            stored.append([flat.get(name) for name in telling])
+    if [now[name] for name in telling] in stored or [then[name] for name in telling] not in stored:
+        return asked
+    warn_of_first_recipe(root, apart[0][1], apart[0][0])
+    return first
 
 
 def run_name(config: Config) -> str:

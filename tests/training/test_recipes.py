@@ -60,8 +60,9 @@ def test_the_command_extends_a_run_of_the_first_recipe(tmp_path, capsys):
     words = ["train", "regression-quick", "--out", str(tmp_path), "--resume", *flags.split()]
     main([*words, "--steps", "2"])
     assert (run := cfinterp.load(tmp_path)).step == 2 and run.config.lr == FIRST["lr"]
-    with pytest.raises(SystemExit):
-        main([*words, "--steps", "3", "--lr", str(PRESETS["regression-quick"].lr)])
+    for flag in (f"--lr={PRESETS['regression-quick'].lr}", "--task.curriculum-pace=2"):
+        with pytest.raises(SystemExit):
+            main([*words, "--steps", "3", flag])
 
 
 def test_a_sweep_keeps_the_recipe_that_it_began_with(name, tmp_path):
@@ -72,8 +73,18 @@ def test_a_sweep_keeps_the_recipe_that_it_began_with(name, tmp_path):
     )
     cfinterp.sweep(first, tmp_path / "old", seeds=[0], **how)
     assert plan_sweep(present, tmp_path / "old", seeds=[0])["finished"].all()
+    with pytest.warns(UserWarning, match="first recipe and keeps it: .*batch_size is 16"):
+        cfinterp.sweep(present, tmp_path / "old", seeds=[1], **how)
+    assert plan_sweep(present, tmp_path / "old", seeds=[0, 1])["finished"].all()
     table = cfinterp.sweep(present, tmp_path / "old", seeds=[0, 1], **how)
     assert table["run"].tolist() == [run_name(first.override(seed=seed)) for seed in (0, 1)]
     assert cfinterp.sweep(present, tmp_path / "new", **how)["run"].item() == run_name(present)
     both = cfinterp.sweep([present, first], tmp_path / "old", **how)
     assert both["run"].tolist() == [run_name(present), run_name(first)]
+
+
+def test_a_rate_that_the_present_recipe_also_has_is_the_users_own(tmp_path):
+    base, how = PRESETS["regression"].override(steps=1, **SMALL), {"workers": 1, "progress": False}
+    faster = base.override(lr=PRESETS["regression-quick"].lr)
+    cfinterp.sweep(base, tmp_path, **how)
+    assert cfinterp.sweep(faster, tmp_path, **how)["run"].item() == run_name(faster)
