@@ -116,8 +116,9 @@ def test_a_users_loss_is_lowered_and_their_score_raised():
     assert expected > 3
     for sign in (1, -1):
         assert gain(lambda *both, s=sign: s * metrics.error(*both)) == pytest.approx(expected, 1e-3)
-    with pytest.raises(cfinterp.InputError, match="which way is better"):
-        gain(metrics.kl)
+    for blind in (metrics.kl, lambda logits, _: logits[..., 0].flatten()):
+        with pytest.raises(cfinterp.InputError, match="which way is better"):
+            gain(blind)
 
 
 def test_a_squared_error_is_not_estimated_from_its_gradient(run):

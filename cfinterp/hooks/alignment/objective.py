@@ -195,7 +195,7 @@ class MetricObjective(Objective):
 
     def signed(self, d_output: int) -> "MetricObjective":
         """Learn which way is better, by scoring outputs that give the new answer and the old one."""
-        rows = self.changed.nonzero()[:8, 0]
+        rows = self.changed.nonzero()[:64, 0]
         if not len(rows):
             return self
         asked = self.asked[rows]
@@ -209,13 +209,14 @@ class MetricObjective(Objective):
         )
         asked = asked.replace(clean_outputs=(new + old) / 2)
         good, bad = (metrics.measure(self.measure, each, asked) for each in (new, old))
+        gains = (good - bad)[(good - bad).abs() > 1e-4 * (good.abs() + bad.abs())].sign()
         require(
-            (good - bad).sum().abs() > 1e-4 * (good.abs() + bad.abs()).sum(),
-            f"The metric {metrics.name_of(self.measure, asked)} scores the answer after the swap like "
-            "the base's own, so nothing says which way is better. Use one that reads "
-            "`batch.targets`, such as `metrics.logit_diff`.",
+            len(gains) and gains.mean().abs() > 0.9,
+            f"The metric {metrics.name_of(self.measure, asked)} does not tell the answer after the "
+            "swap from the base's own, or favours now one and now the other, so nothing says which "
+            "way is better. Use one that reads `batch.targets`, such as `metrics.logit_diff`.",
         )
-        return replace(self, signs=(good - bad).sum().sign().expand(len(self.wanted)))
+        return replace(self, signs=gains.mean().sign().expand(len(self.wanted)))
 
     @property
     def metric(self) -> str:
