@@ -206,8 +206,11 @@ def _ablations(
     warn_if_fragile(report, f"The effect of ablating head {head_name(best)}", best)
     if head_name(costly) != head_name(best) and costly["low"] > 0:
         role = roles.get(head_name(costly), "scores high on none of the measured patterns")
+        among = (
+            "The" if len(full) == len(ranked) else f"Of the {len(full)} heads measured exactly, the"
+        )
         report.findings.append(
-            f"The costliest head to ablate is {head_name(costly)}, which {role}. Without it the "
+            f"{among} costliest head to ablate is {head_name(costly)}, which {role}. Without it the "
             f"error changes by {figure_of(costly, 'effect'):+.3g}."
         )
         warn_if_fragile(report, f"The effect of ablating head {head_name(costly)}", costly)

@@ -12,14 +12,17 @@ from analyses._reports.subject import Subject
 from analyses._reports.words import figure_of, head_name, head_names, heads_of, warn_if_fragile
 from cfinterp import hooks, metrics, plots
 from cfinterp.devices import seeded
+from cfinterp.errors import require
 from cfinterp.stats import Estimate
 from cfinterp.tasks import Batch
 
 STRONG = 0.5
 """The score from which a head is said to have a role."""
 RANDOM_SETS = 5
-SCREENING, LEADING_ESTIMATES = 8, 12
-"""The prompts on which heads are screened, and the heads that their estimates get ablated exactly."""
+SCREENING = 8
+"""The prompts on which heads are screened."""
+HIGHEST, LOWEST = 12, 3
+"""The heads that their estimates get ablated exactly. A large effect's can have the wrong sign."""
 
 Heads = list[tuple[int, int]]
 
@@ -31,6 +34,14 @@ class Ablator:
         self, subject: Subject, batch: Batch, mode: str, reference: Batch, screened: bool, seed: int
     ) -> None:
         self.subject, self.batch, self.screened, self.seed = subject, batch, screened, seed
+        if mode != "zero" and not reference.real_tokens.equal(batch.real_tokens):
+            require(
+                mode == "mean",
+                "The prompts differ in length, so one cannot stand in for another token by token. "
+                "Use --ablation mean.",
+            )
+            if reference.length != batch.length:
+                reference = batch  # only it is sure to reach every position
         self._how: dict[str, Any] = {"mode": mode, "by_position": mode == "mean"}
         if mode == "mean" and screened:  # every sweep then shares one pass over the reference
             self._how["reference"] = hooks.collect(subject.model, reference, "z", max_bytes=2**36)
@@ -52,12 +63,12 @@ class Ablator:
         best = heads_of(scores[scores["kind"] == kind].nlargest(5, "score"))
         leaders = {
             *heads_of(with_roles(scores).groupby("kind").tail(3)),
-            *heads_of(estimates.nlargest(LEADING_ESTIMATES, "effect")),
+            *heads_of(estimates.nlargest(HIGHEST, "effect")),
+            *heads_of(estimates.nsmallest(LOWEST, "effect")),
         }
-        first = {0: groups.pop(0)} if groups else {}
-        screen = self._sweep(SCREENING, leaders - set(best) or best, groups)
+        screen = self._sweep(SCREENING, leaders - set(best) or best, {})
         costliest = heads_of(_apart([screen])[0].nlargest(2, "effect"))
-        return _apart([self._sweep(size, best + costliest, first), screen, estimates])
+        return _apart([self._sweep(size, best + costliest, groups), screen, estimates])
 
     def _sweep(
         self,
@@ -114,9 +125,11 @@ def report_feeders(
     with ablator.without(feeders):
         after = hooks.head_scores(ablator.subject.model, ablator.batch, "induction")
     row = after[(after["layer"] == best["layer"]) & (after["head"] == best["head"])].iloc[0]
-    verdict = (
-        "they feed it" if row["high"] < best["score"] / 2 else "it does not rest on them alone"
-    )
+    verdict = "it is unclear whether it rests on them"
+    if row["high"] < best["score"] / 2:
+        verdict = "they feed it"
+    elif row["low"] > best["score"] / 2:
+        verdict = "it does not rest on them alone"
     report.results["composition"] = {"feeders": feeders, "induction_score_without": row["score"]}
     report.findings.append(
         f"The previous-token heads ({head_names(feeders)}) look at the token before each one. Later, "
@@ -152,8 +165,6 @@ def report_together(
         which = (
             f"{spread}{controls.max():+.3g}" if len(sets) > 1 else f"heads {head_names(sets[0])}"
         )
-        if ablator.screened:
-            which += f", on {SCREENING} of the prompts"
         text += (
             f" For {len(strong)} control heads the change is {typical:+.3g} ({which}). They come "
             "from the same or the nearest layers, and neither score high nor are previous-token heads."

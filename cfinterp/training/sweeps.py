@@ -1,7 +1,6 @@
 """Training a grid of configs × seeds into one folder. A run's config decides its name."""
 
 import contextlib
-import contextlib
 import dataclasses
 import functools
 import hashlib

@@ -2,7 +2,7 @@ import pytest
 
 import cfinterp
 from analyses import induction_heads
-from cfinterp import hooks
+from cfinterp import causal, hooks, tasks
 
 TINY = {"steps": 4, "checkpoints": 2, "n_layers": 2, "d_model": 16, "n_max": 4, "progress": False}
 
@@ -89,6 +89,19 @@ def test_a_pretrained_model(study, hugging_face_folder, open_report, name):
         )
         assert "highest induction scores" in result.words and "to first" not in result.words
     assert "3 layers of 4 heads" in open_report(result.folder).inner_text(".subtitle")
+
+
+def test_a_template_whose_prompts_differ_in_length(pretrained, own_registry):
+    world = causal.Graph(long=causal.Categorical([40, 1]), end=causal.Categorical([1, 1]))
+    words = {"long": ["a", "abc"], "end": ["b", "c"]}
+    task = tasks.from_template("uneven", world, "{long} {end}", answer="end", words=words)
+    model = pretrained("gpt2")
+    lengths = [task.for_model(model).sample(32, seed).length for seed in range(12)]
+    seed = next(seed for seed in range(11) if lengths[seed] > lengths[seed + 1])
+    table = induction_heads.analyse(model, task=task, seed=seed).tables["ablations"]
+    assert len(table) == 12 and table["effect"].notna().all()
+    with pytest.raises(cfinterp.InputError, match="Use --ablation mean"):
+        induction_heads.analyse(model, task=task, seed=seed, ablation="resample")
 
 
 @pytest.mark.parametrize("model", ["gridworld", "gridworld-synthesis", "sde"])

@@ -229,7 +229,7 @@ def ablation_sweep(
         attention_mask: For token ids, 0 at padding.
         max_bytes: About how much memory one layer of a pass may take.
         exact: With False, estimate every effect from the gradient, in one backward pass. That
-            understates large effects, most of all on a loss, so ablate the leaders exactly.
+            can understate a large effect or give it the wrong sign, so ablate the leaders exactly.
         seed: Seeds the intervals.
 
     Returns:
