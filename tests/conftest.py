@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -226,3 +227,9 @@ def open_report(browser):
 @pytest.fixture(scope="module")
 def gpt2(download):
     return download("gpt2")
+
+
+def pytest_collection_finish():
+    """The libraries' million objects live to the end, so spare every later collection their scan."""
+    gc.collect()
+    gc.freeze()

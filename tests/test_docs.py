@@ -25,6 +25,7 @@ BRIEFLY = {
     "analyses.circuit": ["--prompts", "8", "--n", "3"],
     "analyses.algorithms": ["--prompts", "128", "--n", "3", "--steps", "2"],
 }
+FETCHED = set()
 
 
 def modules_with(text):
@@ -38,8 +39,9 @@ def modules_with(text):
 
 def fetch_models(source, download):
     """Skips the test if an example's pretrained model cannot be had."""
-    for model in set(re.findall(r'load_pretrained\("(.*?)"', source)):
+    for model in set(re.findall(r'load_pretrained\("(.*?)"', source)) - FETCHED:
         download(model)
+        FETCHED.add(model)
 
 
 def blocks(name, language):

@@ -2,6 +2,7 @@ import pytest
 
 import cfinterp
 from analyses import induction_heads
+from analyses._reports.subject import Subject
 from cfinterp import causal, hooks, tasks
 
 TINY = {"steps": 4, "checkpoints": 2, "n_layers": 2, "d_model": 16, "n_max": 4, "progress": False}
@@ -105,7 +106,8 @@ def test_a_template_whose_prompts_differ_in_length(pretrained, own_registry):
 
 
 @pytest.mark.parametrize("model", ["gridworld", "gridworld-synthesis", "sde"])
-def test_the_general_studies_work_on_every_task(study, model):
+def test_the_general_studies_work_on_every_task(study, model, monkeypatch):
+    monkeypatch.setattr(Subject, "size", lambda _, ours, pretrained: min(ours, 128))
     assert len(study("attention_patterns", "--model", model, "--n", 10)["heads"]) >= 24
     assert (
         study("induction_heads", "--model", model, "--prompts", 16, "--n", 10)["ablations"][

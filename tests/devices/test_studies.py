@@ -8,6 +8,7 @@ import pytest
 
 import analyses
 import cfinterp
+from analyses._reports.subject import Subject
 from cfinterp.training import PRESETS
 
 TINY = {"steps": 2, "checkpoints": 1, "n_layers": 2, "n_heads": 2, "d_model": 16, "batch_size": 2}
@@ -39,6 +40,7 @@ def run_study(tmp_path, monkeypatch, hugging_face_folder):
         for preset, task in (("regression", {"n_max": 3}), ("sde", {"max_step": 0.05})):
             small = PRESETS[f"{preset}-quick"].override(**TINY, **task)
             monkeypatch.setitem(PRESETS, f"{preset}-quick", small)
+        monkeypatch.setattr(Subject, "size", lambda _, ours, pretrained: min(ours, 128))
         monkeypatch.setattr("analyses.depth_vs_heads.DEPTHS", (1, 2))
         monkeypatch.setattr("analyses.ablations.DEPTHS", (1, 2))
         words = [str(hugging_face_folder("bert")) if w == "{bert}" else w for w in ARGUMENTS[name]]

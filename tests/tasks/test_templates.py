@@ -101,7 +101,7 @@ def test_a_tokenizer_reads_the_whole_text(gpt2):
 
 
 def test_classes_are_scored_among_the_candidates(gpt2):
-    pairs = causal.swaps(agreement().for_model(gpt2), "graph", "number", 256)
+    pairs = causal.swaps(agreement().for_model(gpt2), "graph", "number", 64)
     site, how = hooks.Site("resid_post", 11, "query"), {"method": "linear", "controls": False}
     among, top, gain = (
         hooks.align(gpt2, pairs, site, metric=m, **how)

@@ -157,4 +157,4 @@ def test_hooks_and_probes_on_a_gpu_agree_with_the_cpu(name):
 def test_a_process_without_a_sequence_is_refused():
     group = ProcessGroup(torch.device("cpu"), size=3)
     with pytest.raises(cfinterp.InputError, match="at least 3"):
-        Trainer(PRESETS["repeat"].override(batch_size=2), group)
+        trainer.Trainer(PRESETS["repeat"].override(batch_size=2), group)

@@ -139,10 +139,14 @@ def test_extending_keeps_the_run_and_is_reproduced_by_its_config(run, tmp_path):
 
 def test_the_manuals_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    last = PRESETS["regression-quick"].steps
     monkeypatch.setitem(PRESETS, "regression-quick", TINY.override(steps=3))
     page = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    assert f"--init-step {last} " in page
     for line in re.findall(r"^cfinterp (.*)", page, re.M):
-        shorter = re.sub(r"(--steps|--init-step) (\d)0+", r"\1 \2", line)
+        shorter = re.sub(
+            r"--init-step \d+", "--init-step 3", re.sub(r"(--steps \d)0+", r"\1", line)
+        )
         main(shorter.split() + ["--workers", "1"] * line.startswith("sweep"))
     assert cfinterp.load("runs/a").config.stretches == [(0, 3), (3, 5)]
     assert cfinterp.load("runs/branch").provenance["started_from"]["step"] == 3
