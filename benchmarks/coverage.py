@@ -66,10 +66,14 @@ def tool_rows(trials: int) -> list[dict[str, Any]]:
     def repeated(size: int, seed: int, copies: int = 8) -> stats.Estimate:
         rows = torch.arange(size).repeat(copies)
         once = run.task.pairs(size, "index", seed, n=3)
-        with warnings.catch_warnings(action="ignore"):
-            table = hooks.patch(
-                run.model, once.base[rows], once.source[rows], site="attn_out", layers=[1]
-            )
+        table = hooks.patch(
+            run.model,
+            once.base[rows],
+            once.source[rows],
+            site="attn_out",
+            layers=[1],
+            positions="query",
+        )
         return stats.Estimate(*table[["effect", "low", "high"]].iloc[0])
 
     @functools.cache
@@ -131,7 +135,8 @@ def main(trials: int = 2000, population: int = 32_768, tool_trials: int = 200) -
         {"figure": "accuracy of 0.98", "method": "Clopper-Pearson"}
         | coverage(stats.mean_interval, (right,), right.double().mean(), trials),
     ]
-    show(rows + tool_rows(tool_trials))
+    with warnings.catch_warnings(action="ignore"):  # of samples that are small on purpose
+        show(rows + tool_rows(tool_trials))
 
 
 if __name__ == "__main__":

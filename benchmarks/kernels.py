@@ -31,7 +31,8 @@ def without(work: Work, name: str, stand_in: Any) -> tuple[Work, Work]:
 def cases() -> dict[str, tuple[Work, Work]]:
     """For each path, some work that takes it and the same work without it."""
     run, gpt2 = cfinterp.load("regression", device="cpu"), load_pretrained("gpt2", "cpu")
-    model, batch, pairs = run.model, run.task.sample(256, n=35), run.task.pairs(256, "index", n=35)
+    wide = cfinterp.load("regression-5d", device="cpu")
+    model, batch, pairs = run.model, wide.task.sample(256), run.task.pairs(256, "index", n=35)
     few, tokens = run.task.sample(32, n=16), RepeatedTokens.for_model(gpt2).sample(4)
     config, cpu = PRESETS["regression-quick"], torch.device("cpu")
     half, through_lens = late_step(config, cpu).half, cfinterp.load("regression", device="cpu")
@@ -63,8 +64,8 @@ def cases() -> dict[str, tuple[Work, Work]]:
             "adapter.fast_products",
             lambda *_: contextlib.nullcontext(),
         ),
-        "products.py: ablating every head": without(
-            lambda: hooks.ablation_sweep(model, batch), "fused.linear", torch.nn.functional.linear
+        "products.py: a pass of regression-5d": without(
+            lambda: hooks.predict(wide.model, batch), "fused.linear", torch.nn.functional.linear
         ),
     }
 
