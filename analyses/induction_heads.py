@@ -220,12 +220,12 @@ def _ablations(
     )
     report.section(
         "Does the model need them?",
-        f"Each head's {score} against the rise in error when it alone is ablated, on {prompts:,} prompts. "
+        f"Each head's {score} against the rise in error when it alone is ablated"
         + (
-            f"Only the {len(full)} heads that lead in score or estimate were ablated: on {SCREENING} "
-            "prompts, unless they lead in score or cost. The other effects are estimated from the gradient. "
+            f". Open circles are estimates from the gradient. The other {len(full)} heads were ablated: "
+            f"those that lead in score or cost on {prompts:,} prompts, and the rest on {SCREENING}. "
             if len(full) < len(ranked)
-            else ""
+            else f", on {prompts:,} prompts. "
         )
         + "A head can matter without a high score, because it does another part of the work.",
         plots.head_scatter(ranked).update_layout(xaxis_title=score, yaxis_title="rise in error"),

@@ -130,6 +130,8 @@ def report_feeders(
         verdict = "they feed it"
     elif row["low"] > best["score"] / 2:
         verdict = "it does not rest on them alone"
+    elif row["high"] < best["score"]:
+        verdict = "it rests on them at least in part"
     report.results["composition"] = {"feeders": feeders, "induction_score_without": row["score"]}
     report.findings.append(
         f"The previous-token heads ({head_names(feeders)}) look at the token before each one. Later, "
