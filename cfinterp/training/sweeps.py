@@ -166,7 +166,8 @@ def _as_begun(asked: list[Config], named: Collection[str], root: Path) -> list[C
     if not apart or set(map(run_name, asked)) & {run_name(then) for _, then in apart}:
         return asked
     now, then = (config.flat() for config in apart[0])
-    telling = ["task.name", *(name for name in now if now[name] != then[name] and name != "steps")]
+    changed = {name for name in now if now[name] != then[name]}
+    telling = ["task.name", *(changed - {"steps"} or changed)]  # users often set the steps alone
     stored = []
     for path in root.glob("*/"):
         with contextlib.suppress(InputError):  # not a run, or one of a task that is not registered
