@@ -62,8 +62,8 @@ class GraphTask(GraphWorlds):
         return {
             "steps": 2300,
             "batch_size": 24,
-            "lr": 0.009,
-            "muon_lr": 0.0085,
+            "lr": 0.0032,  # much higher rates lower the share of a graph with a mediator
+            "muon_lr": 0.0072,
             "embedding_init": "sinusoidal",
         }
 
