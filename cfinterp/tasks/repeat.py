@@ -1,5 +1,6 @@
 """The positive control for induction heads: a span of random tokens that occurs twice."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,12 @@ from cfinterp.causal import Graph
 from cfinterp.devices import seeded
 from cfinterp.errors import require
 from cfinterp.options import at_least
+from cfinterp.stats import DOMINANCE, Estimate, estimate
 from cfinterp.tasks import draws
-from cfinterp.tasks.base import Pairs, Spec, Task
+from cfinterp.tasks.base import Pairs, Predictor, Spec, Task
 from cfinterp.tasks.batch import Batch, take
 from cfinterp.tasks.registry import register
+from cfinterp.tasks.scoring import read_errors, usual_figures
 
 
 @register
@@ -184,6 +187,27 @@ class RepeatedTokens(Repeat):
         tokens = F.pad(span.repeat(1, 2), (1, 0), value=self.start_token)
         one = torch.ones_like(span[:, :1])
         return _ask(tokens, one, one + n, one * n, n)
+
+    def evaluate(
+        self, predictor: Predictor, size: int = 1024, seed: int = 0, n: int | None = None
+    ) -> dict[str, Estimate]:
+        """As `Task.evaluate`. The error has a caveat if a few ids that are ruled out dominate it."""
+        batch = self.sample(size, seed, self.typical_n if n is None else n)
+        outputs = predictor(batch)
+        figures = usual_figures(
+            {"model": outputs, **self.references(batch)}, batch, self.answer_parts
+        )
+        losses, error = read_errors(outputs, batch).flatten(), figures["error"]
+        extreme = losses > 5 * math.log(self.vocab)
+        if (share := losses[extreme].sum() / losses.sum()) >= DOMINANCE and not extreme.all():
+            reason = (
+                f"{extreme.sum():,} of {len(losses):,} tokens cost over five times as much as a "
+                "uniform guess, as ids do that a model never saw in training. They make up "
+                f"{share:.0%} of this mean, which is {losses[~extreme].mean():.3g} without them."
+            )
+            interval = torch.tensor(error, dtype=torch.float64)
+            figures["error"] = estimate(interval, f"{reason} {error.caveat}".strip())
+        return figures
 
 
 def _ask(

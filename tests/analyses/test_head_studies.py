@@ -1,7 +1,11 @@
+from types import SimpleNamespace
+
+import pandas as pd
 import pytest
 
 import cfinterp
 from analyses import induction_heads
+from analyses._reports import head_sets
 from analyses._reports.subject import Subject
 from cfinterp import causal, hooks, tasks
 
@@ -62,6 +66,49 @@ def test_repeat_has_the_textbook_circuit(study, open_report):
     assert set(result["circuit"]["role"]) == {"previous_token", "induction"}
     assert "(previous_token) feeds the keys of head 1." in result.words
     assert "induction" in open_report(result.folder).locator("#figure-1").text_content()
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "verdict"),
+    [
+        (0.1, 0.3, "they feed it"),
+        (0.3, 0.5, "it rests on them at least in part"),
+        (0.5, 0.9, "it does not rest on them alone"),
+        (0.3, 0.9, "it is unclear whether it rests on them"),
+    ],
+)
+def test_the_verdict_on_feeders_follows_the_interval(monkeypatch, low, high, verdict):
+    rows = [(0, 0, "previous_token", 0.9), (1, 0, "induction", 0.8)]
+    scores = pd.DataFrame(rows, columns=["layer", "head", "kind", "score"])
+    after = scores.assign(score=(low + high) / 2, low=low, high=high)
+    monkeypatch.setattr(hooks, "head_scores", lambda *_: after)
+    run, report = cfinterp.load("repeat"), SimpleNamespace(results={}, findings=[])
+    subject, batch = Subject("repeat", run.model, run.task, run), run.task.sample(2)
+    ablator = head_sets.Ablator(subject, batch, "zero", batch, False, 0)
+    head_sets.report_feeders(report, ablator, scores, scores.iloc[1])
+    assert report.findings[0].endswith(f"so {verdict}.")
+
+
+def test_a_costly_head_whose_estimate_has_the_wrong_sign_is_still_ablated(monkeypatch):
+    run, sweep = cfinterp.load("repeat"), hooks.ablation_sweep
+    batch, reference = run.task.sample(32), run.task.sample(32, 1)
+    exact = sweep(run.model, batch, mode="mean", reference=reference, by_position=True)
+
+    def misleading(*arguments, exact, **options):
+        table = sweep(*arguments, **options)
+        return table if exact else table.assign(effect=-table["effect"])
+
+    monkeypatch.setattr(hooks, "ablation_sweep", misleading)
+    monkeypatch.setattr(head_sets, "HIGHEST", 0)
+    costliest = exact["effect"].idxmax()
+    scores = exact[["layer", "head"]].assign(kind="induction", score=0.1)
+    scores.loc[costliest, "score"] = 0.0
+    subject = Subject("repeat", run.model, run.task, run)
+    ablator = head_sets.Ablator(subject, batch, "mean", reference, True, 0)
+    found = ablator.effects(scores, "induction", [])[0].loc[costliest]
+    assert found["exact"] and found["effect"] == pytest.approx(exact["effect"].max(), rel=1e-3)
+    monkeypatch.setattr(head_sets, "LOWEST", 0)
+    assert not ablator.effects(scores, "induction", [])[0].loc[costliest, "exact"]
 
 
 def test_a_few_heads_carry_the_index(study):
