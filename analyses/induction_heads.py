@@ -1,6 +1,6 @@
 """Find the heads that look up the answer, and test whether the model needs them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -119,7 +119,8 @@ def study(options: Options) -> plots.Report:
     ranked = both.sort_values("score", ascending=False, ignore_index=True)
     if kind == "induction":
         report_feeders(report, ablator, scores, ranked.iloc[0])
-    _ablations(report, ranked, _roles(scores) | roles, set(roles), size)
+    again = partial(ablator.again, fresh=task.sample(size, seed + 2, n))
+    _ablations(report, ranked, _roles(scores) | roles, set(roles), size, again)
     if sets:
         report_together(report, ablator, sets, together)
     _explore(report, subject, ranked.iloc[0], n, seed)
@@ -188,11 +189,17 @@ def _roles(scores: pd.DataFrame) -> dict[str, str]:
 
 
 def _ablations(
-    report: plots.Report, ranked: pd.DataFrame, roles: dict[str, str], told: set[str], prompts: int
+    report: plots.Report,
+    ranked: pd.DataFrame,
+    roles: dict[str, str],
+    told: set[str],
+    prompts: int,
+    again: Callable[[pd.Series], pd.Series],
 ) -> None:
     """Set each head's score beside its effect. `ranked` has the heads by falling score."""
     full = ranked[ranked["exact"]]
-    best, costly = ranked.iloc[0], ranked.loc[full.query("prompts == @prompts")["effect"].idxmax()]
+    by_cost = full.query("prompts == @prompts").sort_values("effect", ascending=False)
+    best, costly = ranked.iloc[0], by_cost.iloc[0]
     score = score_name(best["kind"])
     weak = "" if best["score"] >= STRONG else ", which is weak"
     need = (
@@ -204,14 +211,17 @@ def _ablations(
         f"{figure_of(best, 'effect'):+.3g}, {need}."
     )
     warn_if_fragile(report, f"The effect of ablating head {head_name(best)}", best)
-    if head_name(costly) != head_name(best) and costly["low"] > 0:
+    is_news, where = head_name(costly) != head_name(best) and costly["low"] > 0, ""
+    if is_news and costly["low"] <= by_cost["high"].iloc[1:].max():  # it may lead by luck
+        costly, where = again(costly), " on fresh prompts, though another head may cost as much"
+    if is_news and costly["low"] > 0:
         role = roles.get(head_name(costly), "scores high on none of the measured patterns")
         among = (
             "The" if len(full) == len(ranked) else f"Of the {len(full)} heads measured exactly, the"
         )
         report.findings.append(
             f"{among} costliest head to ablate is {head_name(costly)}, which {role}. Without it the "
-            f"error changes by {figure_of(costly, 'effect'):+.3g}."
+            f"error changes by {figure_of(costly, 'effect'):+.3g}{where}."
         )
         warn_if_fragile(report, f"The effect of ablating head {head_name(costly)}", costly)
     top = ranked.head(5)

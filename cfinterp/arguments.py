@@ -6,11 +6,12 @@ annotations name. Only one that takes `Any` calls `plain` or `tensor` itself.
 
 import functools
 import inspect
+import itertools
 import reprlib
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jaxtyping
 import numpy as np
@@ -21,6 +22,7 @@ from torch import Tensor
 
 from cfinterp.errors import InputError, require
 
+T = TypeVar("T")
 ARRAYS = (np.ndarray, pd.Series, pd.Index, pd.api.extensions.ExtensionArray)
 _CONTAINERS = (list, tuple, set, frozenset, dict)
 _CONVERTIBLE = (np.generic, *ARRAYS, *_CONTAINERS, zip, map, types.GeneratorType)
@@ -99,6 +101,13 @@ def count(name: str, value: Any, least: int = 1, most: int | None = None) -> int
     return int(number)
 
 
+def bounded(name: str, values: Iterable[T], most: int = 10**6) -> list[T]:
+    """`values` as a list, refused as soon as there are more than `most`."""
+    listed = list(itertools.islice(values, most + 1))
+    require(len(listed) <= most, f"{name} may have at most {most:,} entries. Give fewer.")
+    return listed
+
+
 def names(given: str | Iterable[str]) -> list[str]:
     """One name or several, as a list without repeats."""
     return [given] if isinstance(given, str) else list(dict.fromkeys(given))
@@ -128,13 +137,17 @@ def _converting(function: Callable[..., Any]) -> Callable[..., Any]:
     if not hints or hasattr(function, "converts_arguments"):
         return function
     ordered = [each.annotation for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    rest = next((each.annotation for each in parameters if each.kind == each.VAR_POSITIONAL), Any)
 
     @functools.wraps(function)
     def converting(*args: Any, **kwargs: Any) -> Any:
         for name, value in kwargs.items():
-            if isinstance(value, _CONVERTIBLE):
+            # A float for `**options` stays NumPy's, since its field may yet ask for an integer.
+            if name in hints or not isinstance(value, np.float64):
                 kwargs[name] = plain(value, hints.get(name, Any))
-        return function(*map(plain, args, ordered), *args[len(ordered) :], **kwargs)
+        return function(
+            *map(plain, args, itertools.chain(ordered, itertools.repeat(rest))), **kwargs
+        )
 
     converting.converts_arguments = True  # type: ignore[attr-defined]
     return converting

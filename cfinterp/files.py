@@ -113,6 +113,8 @@ def _plain(value: Any) -> Any:
         return _plain(value._asdict())
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
+    if isinstance(value, pd.DataFrame):
+        return _plain(value.to_dict("records"))
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -121,4 +123,4 @@ def _plain(value: Any) -> Any:
         return None
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    return str(value) if isinstance(value, Path) else value
+    return str(value) if isinstance(value, Path | pd.Timestamp) else value

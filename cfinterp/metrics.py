@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from cfinterp.arguments import convert_arguments
 from cfinterp.errors import InputError, require
 from cfinterp.tasks import Batch
 from cfinterp.tasks.scoring import sequence_errors, sum_over_reads
@@ -176,18 +177,16 @@ def measure(
     return values.float()
 
 
-def require_slope(
-    measured: Callable[[Tensor], Tensor], at: Tensor, elsewhere: Tensor, remedy: str
-) -> None:
-    """Refuse a metric that is at an extreme `at` these outputs, where every estimate would be 0."""
+def has_slope(measured: Callable[[Tensor], Tensor], at: Tensor, elsewhere: Tensor) -> bool:
+    """False if the metric is at an extreme `at` these outputs, where every estimate is 0 or NaN."""
     slopes = []
     for outputs in (at, elsewhere):
         with torch.inference_mode(False), torch.enable_grad():
             total = measured(outputs := outputs.clone().requires_grad_()).sum()
-        if not total.requires_grad:
-            return
+        if not total.requires_grad:  # the engine refuses that in words of its own
+            return True
         slopes.append(torch.autograd.grad(total, outputs, materialize_grads=True)[0].norm())
-    require(
-        not slopes[0] < 1e-5 * slopes[1],
-        f"This metric has no gradient on the clean prompts, like the KL divergence. {remedy}",
-    )
+    return bool(slopes[0].isfinite() and not slopes[0] < 1e-5 * slopes[1])
+
+
+convert_arguments(globals())

@@ -1,6 +1,7 @@
 """Replacing several files of a folder at once. Whenever the process dies, all are old or all new."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 import filelock
 
 from cfinterp.errors import InputError
-from cfinterp.files import rename, write_json
+from cfinterp.files import rename, write_atomic, write_json
 
 ABSENT = ".absent.json"
 """In each version of the files, the names that only the other version has."""
@@ -64,6 +65,14 @@ class Replacement:
         """Put the staged files in place, and delete those of `earlier` that they do not replace."""
         new = _files_in(self.staging)
         gone = sorted({path.relative_to(self.folder).as_posix() for path in earlier} - set(new))
+        for path in filter(Path.exists, (self.folder / name for name in new + gone)):
+            try:
+                rename(path, path)  # this changes nothing, but Windows refuses it for an open file
+            except PermissionError:
+                raise InputError(
+                    f"{path} cannot be replaced, perhaps because another program has it open, so "
+                    f"{self.folder} is left as it was. Close the file and try again."
+                ) from None
         write_json(self.staging / ABSENT, gone)
         try:
             self._view_the_old(new + gone)
@@ -85,8 +94,14 @@ class Replacement:
         """Make the version in view the folder's own files, and discard the other."""
         if (self._view / ABSENT).exists():
             for name in _files_in(self._view):
-                (self.folder / name).parent.mkdir(exist_ok=True)
-                rename(self._view / name, self.folder / name)
+                source, target = self._view / name, self.folder / name
+                target.parent.mkdir(exist_ok=True)
+                try:
+                    rename(source, target)
+                except OSError as error:
+                    if error.errno != errno.EXDEV:  # a folder within may link to another disk
+                        raise
+                    write_atomic(target, source.read_bytes())
             for name in json.loads((self._view / ABSENT).read_bytes()):
                 (self.folder / name).unlink(missing_ok=True)
             (self._view / ABSENT).unlink()

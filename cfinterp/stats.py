@@ -15,7 +15,7 @@ from jaxtyping import Float, Shaped
 from scipy import special
 from torch import Tensor
 
-from cfinterp.arguments import count
+from cfinterp.arguments import convert_arguments, count
 from cfinterp.devices import seeded
 from cfinterp.errors import require
 
@@ -361,3 +361,6 @@ def _counts(units: int, draws: int, seed: int, start: int) -> Float[Tensor, "dra
 def rounded(coefficient: float) -> str:
     """A coefficient as equations give it."""
     return f"{coefficient:.2f}" if 0.1 <= abs(coefficient) < 1000 else f"{coefficient:.2g}"
+
+
+convert_arguments(globals())

@@ -107,9 +107,12 @@ def hugging_face_folder(tmp_path_factory):
         "num_hidden_layers": 3,
         "num_attention_heads": 4,
     }
+    experts = {"num_experts": 2, "num_experts_per_tok": 2}
     kinds = {
         "llama": (transformers.LlamaForCausalLM, {**wide, "num_key_value_heads": 2}),
         "gpt2": (transformers.GPT2LMHeadModel, {"n_embd": 32, "n_layer": 3, "n_head": 4}),
+        "olmoe": (transformers.OlmoeForCausalLM, {**wide, **experts, "num_key_value_heads": 4}),
+        "olmoe-mq": (transformers.OlmoeForCausalLM, {**wide, **experts, "num_key_value_heads": 1}),
         "bert": (transformers.BertForMaskedLM, wide),
     }
     root = tmp_path_factory.mktemp("hugging_face")

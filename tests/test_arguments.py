@@ -9,7 +9,8 @@ import pytest
 import torch
 from jaxtyping import Int
 
-from cfinterp import InputError, arguments
+import cfinterp
+from cfinterp import InputError, arguments, hooks, stats
 
 
 def forms(values):
@@ -58,3 +59,29 @@ def test_a_count_is_whole_and_within_its_limits():
     for value, cause in [(2.5, "whole"), ("3", "whole"), (0, "least 1"), (10**9, "most 1,000,")]:
         with pytest.raises(InputError, match=f"steps must be .*{cause}"):
             arguments.count("steps", value, most=1000)
+
+
+def test_intervals_and_steering_take_arrays():
+    values = [0.5, 2.0, 1.0, 4.0]
+    run = cfinterp.load("repeat")
+    batch, direction = run.task.sample(4), torch.ones(run.config.model.d_model)
+
+    def results(given):
+        with hooks.steer(run.model, direction, given, site="resid_post", layer=0):
+            steered = run.predict(batch)
+        return stats.mean_interval(given), stats.bootstrap(torch.neg, given), steered
+
+    expected = results(torch.tensor(values, dtype=torch.float64))
+    for form in (np.array(values), pd.Series(values, index=[9, 8, 7, 6])):
+        torch.testing.assert_close(results(form), expected)
+
+
+def test_a_whole_number_from_a_row_of_a_table_is_a_count():
+    row = pd.Series({"steps": 7, "lr": 0.5})
+    config = cfinterp.training.resolve_config("repeat").override(lr=row["lr"], steps=row["steps"])
+    assert (config.steps, config.lr) == (7, 0.5)
+
+
+def test_an_endless_list_is_refused_at_once():
+    with pytest.raises(InputError, match="neurons may have at most"):
+        hooks.Site("mlp_post", 0, neurons=range(10**12))

@@ -42,6 +42,7 @@ class Ablator:
             )
             if reference.length != batch.length:
                 reference = batch  # only it is sure to reach every position
+        self._reference = reference
         self._how: dict[str, Any] = {"mode": mode, "by_position": mode == "mean"}
         if mode == "mean" and screened:  # every sweep then shares one pass over the reference
             self._how["reference"] = hooks.collect(subject.model, reference, "z", max_bytes=2**36)
@@ -69,6 +70,11 @@ class Ablator:
         screen = self._sweep(SCREENING, leaders - set(best) or best, {})
         costliest = heads_of(_apart([screen])[0].nlargest(2, "effect"))
         return _apart([self._sweep(size, best + costliest, groups), screen, estimates])
+
+    def again(self, head: pd.Series, fresh: Batch) -> pd.Series:
+        """One head's effect on other prompts, which played no part in choosing it."""
+        other = Ablator(self.subject, fresh, self._how["mode"], self._reference, False, self.seed)
+        return other._sweep(len(fresh), [(int(head["layer"]), int(head["head"]))], {}).iloc[0]
 
     def _sweep(
         self,

@@ -18,7 +18,7 @@ from cfinterp.training import plan_sweep, run_name, spread_sizes
 
 COLUMNS = ["task", "variant", "seed", "n", "mse", "low", "high"]
 ABDUCTION = [f"{name}{end}" for name in ("share", "slope") for end in ("", "_low", "_high")]
-METHOD = 1
+METHOD = 2
 """Raise this when a measurement changes, so that those kept in sweep folders are taken again."""
 Rows = list[dict[str, Any]]
 

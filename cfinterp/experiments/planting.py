@@ -18,7 +18,7 @@ from cfinterp.hooks.core import engine
 from cfinterp.hooks.core.sites import check_site
 from cfinterp.hooks.core.swapping import places, swapping, vectors
 from cfinterp.models import Adapter, Model
-from cfinterp.tasks import Batch, Task
+from cfinterp.tasks import Batch, Pairs, Task
 
 
 def planting_loss(
@@ -67,6 +67,7 @@ def planting_loss(
     source = next(iter(task.sources)) if source is None else source
     require_choice("source", source, task.sources)
     count("rank", rank, most=65_536)
+    count("pairs", pairs)
     require(0 < weight < torch.inf, f"weight must be a positive number, not {weight!r}.")
     draw = partial(causal.swaps, algorithm=algorithm, variable=variable, hold=task.sources[source])
     graph = task.algorithms.get(algorithm, algorithm) if isinstance(algorithm, str) else algorithm
@@ -85,6 +86,7 @@ def planting_loss(
         drawn = draw(task.to(adapter.device), size=pairs, n=size, seed=-1 - own_seed)
         if not checked:
             _check_reach(adapter, site, drawn.base)
+            _check_change(adapter, site, trial)
             checked = True
         activation = engine.observe(adapter, drawn.source, [site.key], grad=True)[site.key]
         theirs = places(drawn.source, site)
@@ -113,4 +115,17 @@ def _check_reach(adapter: Adapter, site: Site, prompts: Batch) -> None:
         ((at >= 0) & ((at <= reads) if attends else (at == reads))).any(),
         f"A swap at {site} cannot reach the output, so nothing would be planted. Choose an earlier "
         "layer, or the position at which the output is read.",
+    )
+
+
+def _check_change(adapter: Adapter, site: Site, pairs: Pairs) -> None:
+    """Refuse a site up to which each source is the same as its base, so that a swap is idle."""
+    base, source = (
+        vectors(site, engine.observe(adapter, each, [site.key])[site.key], places(each, site))
+        for each in (pairs.base.to(adapter.device), pairs.source.to(adapter.device))
+    )
+    require(
+        not base.equal(source),
+        f"{site} is the same in the base and the source, so a swap there would plant nothing. "
+        "Choose a position after the tokens that decide the variable.",
     )

@@ -40,8 +40,8 @@ def circuit_graph(
 
     A node's output climbs past later rows as one pale line, and a coloured branch enters each of
     its readers. Width shows the size of the score, and hovering gives it. A dashed branch works
-    against the behaviour, by the column `better` if there is one. A dotted one has an interval that
-    spans zero.
+    against the behaviour, by the column `better` or else the sign of the edges from `embed`. A dotted
+    one has an interval that spans zero.
 
     Args:
         edges: Rows of the table from `hooks.attribute`, such as those of `hooks.find_edges`.
@@ -61,6 +61,9 @@ def circuit_graph(
     """
     check_table(edges, ["source", "target", "input", "score"])
     require(strongest >= 1, f"strongest must be at least 1, not {strongest}.")
+    if "better" not in edges:  # the scores that leave the embedding sum to the whole gap
+        falls = edges.loc[edges["source"] == "embed", "score"].sum() < 0
+        edges = edges.assign(better="lower" if falls else "higher")
     drawn = _connected(edges.fillna({"input": ""}), strongest)
     nodes = sorted({*drawn["source"], *drawn["target"]}, key=_depth)
     depths = sorted(set(map(_depth, nodes)))
@@ -124,7 +127,7 @@ def circuit_graph(
 def _dash(edge: Any) -> str:
     if getattr(edge, "low", 1) <= 0 <= getattr(edge, "high", -1):
         return "1px,3px"
-    helpful = -1 if getattr(edge, "better", "higher") == "lower" else 1
+    helpful = -1 if edge.better == "lower" else 1
     return "5px,3px" if helpful * edge.score < 0 else "solid"
 
 

@@ -4,6 +4,7 @@ import html
 import json
 import os
 import platform
+import re
 from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -196,6 +197,11 @@ class Report:
         """
         out = Path(out)
         self.check_output(out, figures)
+        for name in map(str, self.tables):
+            require(
+                re.fullmatch(r'[^./\\:*?"<>|\0-\x1f][^/\\:*?"<>|\0-\x1f]*', name),
+                f"The table {name!r} cannot be a file's name. Use letters, digits, spaces, - and _.",
+            )
         images = [f"{name}.{figures}" for name in self._named if figures]
         notes = {
             "findings": self.findings,

@@ -108,8 +108,12 @@ class Task(ABC):
             ['x0', 'y0', 'x1', 'y1']
         """
         self.check_request(size, n)
-        batch = self.generate(size, seeded("sample", seed, device=self.device), n)
-        return batch.replace(encoding=self.spec.encoding, task=self)
+        return self._own(self.generate(size, seeded("sample", seed, device=self.device), n))
+
+    def _own(self, batch: Batch) -> Batch:
+        """Mark prompts as independent draws of this task."""
+        draw = torch.arange(len(batch), device=batch.inputs.device)
+        return batch.replace(encoding=self.spec.encoding, task=self, draw=draw)
 
     def check_request(self, size: int, n: int | None) -> None:
         """Refuse a number or size of prompts that the task cannot give."""
@@ -219,7 +223,7 @@ class Task(ABC):
         variable = self.variables[0] if variable is None else variable
         require_choice("variable", variable, self.variables)
         pairs = self.make_pairs(size, variable, seed, self.typical_n if n is None else n)
-        return pairs._replace(base=pairs.base.replace(task=self))
+        return pairs._replace(base=self._own(pairs.base), source=self._own(pairs.source))
 
     def make_pairs(self, size: int, variable: str, seed: int, n: int) -> Pairs:
         """Do the work of `pairs`. A task that lists `variables` must write it."""
@@ -318,8 +322,7 @@ class Task(ABC):
         n = self.typical_n if n is None else n
 
         def answered(batch: Batch) -> Batch:
-            answer = self.answer_of(algorithm, batch)
-            return batch.replace(targets=answer, encoding=self.spec.encoding, task=self)
+            return self._own(batch.replace(targets=self.answer_of(algorithm, batch)))
 
         base = answered(self.draw_base(size, seeded("base", seed, device=self.device), n))
         sources, swapped = {}, {}

@@ -63,6 +63,8 @@ class Batch:
         encoding: `Spec.encoding` of the task that sampled it, so that another task's model can
             refuse it.
         task: The `Task` that sampled it, which can `vary` it.
+        draw: Each prompt's number in the sample that it was drawn in. It tells a prompt that was
+            drawn twice, which is new evidence, from a copy of a row, which is not.
         rows: In a chunk, each prompt's index in the batch that `chunks` cut it from.
         total: In a chunk, the number of prompts in that batch.
 
@@ -92,6 +94,7 @@ class Batch:
     describe: Callable[[Any], list[list[str]]] | None = None
     encoding: tuple[int | str | None, ...] | None = None
     task: Any = None
+    draw: Int[Tensor, " batch"] | None = None
     rows: Int[Tensor, " batch"] | None = None
     total: int | None = None
 

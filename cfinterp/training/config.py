@@ -77,6 +77,10 @@ class Config:
         check_types(self)
         at_least(self, 1, "steps", "batch_size", "log_every", "checkpoints")
         at_least(self, 0, "seed", "lr", "muon_lr", "beta2", "weight_decay", "warmup", "decay")
+        require(
+            min(self.checkpoints, self.steps) <= 10**6,
+            "A run keeps at most a million checkpoints. Lower checkpoints.",
+        )
         require(self.decay <= 1, f"decay is a share of training, 0 to 1, not {self.decay}.")
         require(self.beta2 < 1, f"beta2 must be below 1, not {self.beta2}.")
         require(self.clip is None or self.clip > 0, "clip must be positive, or None for no limit.")

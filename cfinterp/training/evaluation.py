@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
+from cfinterp import arguments
 from cfinterp.tasks import Task
 from cfinterp.tasks.base import Predictor
 from cfinterp.tasks.scoring import mean_over_reads, read_errors
@@ -20,6 +21,7 @@ def spread_sizes(task: Task, count: int = 9) -> list[int]:
     Returns:
         The sizes in rising order, with the task's typical one among them.
     """
+    count = arguments.count("count", count, 0, most=10**6)
     places = np.geomspace(1, len(task.sizes), count).round().astype(int) - 1
     return sorted({task.typical_n, *(task.sizes[place] for place in places)})
 

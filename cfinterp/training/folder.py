@@ -29,6 +29,8 @@ CONFIG, WEIGHTS, STATE = "config.json", "model.safetensors", "state.safetensors"
 LOG, CHECKPOINTS, CURVES, LOCK = "log.csv", "checkpoints", "curves", ".lock"
 PROVENANCE, STAGING, DAMAGED_LOG = "provenance.json", ".replacement", "log.damaged.csv"
 FILES = (CONFIG, PROVENANCE, f"{CHECKPOINTS}/*.safetensors", f"{CURVES}/*.csv", LOG, STATE, WEIGHTS)
+RECIPES = "recipes"
+"""The key in the provenance that says which recipes were the defaults when the run began."""
 
 
 def read_config(path: Path) -> Config:
@@ -51,7 +53,7 @@ def read_config(path: Path) -> Config:
 
 def new_provenance(task: Task, device: torch.device) -> dict[str, Any]:
     """What a run that starts now records beside its config."""
-    known = {"device": str(device), "hardware": describe_device(device)}
+    known = {"device": str(device), "hardware": describe_device(device), RECIPES: 2}
     fingerprint = task.fingerprint()
     return known if fingerprint is None else known | {"task_fingerprint": fingerprint}
 
@@ -83,7 +85,9 @@ class RunFolder:
         """Refuse a place where a run would overwrite something unasked. True if it holds a run."""
         require(not self.path.is_file(), f"{self.path} is a file. Give a folder for the run.")
         self._replacement.settle_for_reading()
-        if not any(path.exists() for path in self.path.glob("[!.]*")):
+        # A first save that was cut short leaves only links to nothing, among the checkpoints too.
+        held = {*self.path.glob("[!.]*"), *self.path.glob(f"{CHECKPOINTS}/*")}
+        if not any(path.exists() for path in held - {self.path / CHECKPOINTS}):
             return False
         require(
             self.is_run,
@@ -114,6 +118,10 @@ class RunFolder:
         """Whether the code that defines `task` differs from that which the run was trained on."""
         stored = self.provenance().get("task_fingerprint")
         return stored is not None and stored != task.fingerprint()
+
+    def has_first_recipes(self) -> bool:
+        """Whether the run began while the first recipes were the defaults."""
+        return RECIPES not in self.provenance()
 
     def describe(self, config: Config, provenance: dict[str, Any]) -> None:
         """Store the config and the provenance."""

@@ -148,7 +148,9 @@ class _Loop:
     callback: Callback | None
     log: list[dict[str, float]] = field(default_factory=list)
     staged: RunFolder | None = None
-    """Where step 0 waits while the folder still holds the run that this one replaces."""
+    """Where a new run's first files wait, to enter the folder together."""
+    replaces: bool = False
+    """Whether the folder holds another run, which stays until this one has trained weights."""
     dense: DenseCheckpoints | None = None
     saved: int | None = None
     """The step that a resume would start from."""
@@ -163,8 +165,8 @@ class _Loop:
 
     def run(self, show: bool) -> None:
         """Train to the last step. If that fails, say what the folder now holds."""
-        if self.saved is None and self.folder.is_run and self.trainer.group.leads:
-            self.staged = self.folder.staging()
+        if self.saved is None and self.trainer.group.leads:
+            self.staged, self.replaces = self.folder.staging(), self.folder.is_run
         try:
             if self.trainer.group.leads and self.provenance.get("dense_checkpoints"):
                 self.dense = DenseCheckpoints(self.trainer)
@@ -246,7 +248,7 @@ class _Loop:
         target.write(WEIGHTS, weights, step)
         target.write(STATE, trainer.state(), step)
         self.saved = step
-        if self.staged is not None and step > 0:
+        if self.staged is not None and (step > 0 or not self.replaces):
             self.staged = None
             self.folder.take_staged()
         if self.callback is not None:
@@ -255,8 +257,8 @@ class _Loop:
             trainer.net.zero_grad()  # a backward pass in the callback must not join the next step
 
     def _what_is_kept(self) -> str:
-        if self.staged is not None:
+        if self.staged is not None and self.replaces:
             return f"{self.folder.path} still holds the earlier run."
-        if self.saved is None:
+        if self.saved is None or self.staged is not None:
             return "Nothing was saved."
         return f"{self.folder.path} keeps the weights of step {self.saved}."

@@ -126,25 +126,34 @@ PRESETS = {
 }
 
 
-def with_first_recipe(config: Config, named: Collection[str] = ()) -> Config:
-    """`config` with the first recipe in place of the present one, to match what was stored with that.
+def with_first_recipe(
+    config: Config, named: Collection[str] = (), like: Collection[Config] | None = None
+) -> Config:
+    """`config` with the first recipe's values where it has those of the present one.
 
-    The present recipe, of `regression-quick` or of a graph, is known by at least half of its
-    settings. Fields that are `named`, or that have other values, are the user's own choice and stay.
+    Fields that are `named` are the user's own choice and stay. With `like`, which are stored runs,
+    a field changes only if that brings the config closer to the nearest of them.
     """
     if isinstance(config.task, Regression):
         now, then = _QUICK, _FIRST_LOOP | {"steps": 3000, "warmup": 50, "curriculum_pace": 1.0}
     elif isinstance(config.task, GraphTask):
-        now, then = config.task.training_options(), _FIRST_LOOP | {"steps": 4000}
+        now, then = GraphTask.training_options(config.task), _FIRST_LOOP | {"steps": 4000}
     else:
         return config
-    values = vars(config.task) | vars(config)
-    chosen = {name.removeprefix("task.") for name in named}
-    same = {name: values[name] == now.get(name) for name in then if name not in chosen}
-    signs = [same[name] for name in same if name != "steps"]
-    if 2 * sum(signs) < len(signs):
-        return config
-    return config.override(**{name: then[name] for name in same if same[name]})
+    asked, chosen = vars(config.task) | vars(config), {n.removeprefix("task.") for n in named}
+    changed = [name for name in then if asked[name] == now.get(name) and name not in chosen]
+    if like is not None:
+        stored = [vars(c.task) | vars(c) for c in like if c.task.name == config.task.name]
+        apart = [
+            {name: each[name] for name in then if each[name] != asked[name]} for each in stored
+        ]
+        nearest = min(
+            apart,
+            key=lambda own: (sum(n not in changed or own[n] != then[n] for n in own), len(own)),
+            default={},
+        )
+        changed = [name for name in changed if nearest.get(name) == then[name]]
+    return config.override(**{name: then[name] for name in changed}) if changed else config
 
 
 def warn_of_first_recipe(folder: Path, first: Config, asked: Config) -> None:

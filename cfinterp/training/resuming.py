@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cfinterp.errors import InputError, require
 from cfinterp.training.config import FREE_ON_RESUME, Config
-from cfinterp.training.folder import CHECKPOINTS, STATE, WEIGHTS, RunFolder
+from cfinterp.training.folder import CHECKPOINTS, RECIPES, STATE, WEIGHTS, RunFolder
 from cfinterp.training.presets import warn_of_first_recipe, with_first_recipe
 from cfinterp.training.trainer import Trainer
 
@@ -24,8 +24,8 @@ def stored_step(folder: RunFolder) -> int | None:
 def config_to_resume(folder: RunFolder, config: Config, named: Collection[str]) -> Config:
     """`config`, if it goes on with the stored run. Having `named` more steps extends a finished one."""
     stored = folder.config()
-    first = with_first_recipe(config, named)
-    if len(stored.differences(first)) < len(stored.differences(config)):
+    first = with_first_recipe(config, named, [stored] if folder.has_first_recipes() else [])
+    if first != config:
         warn_of_first_recipe(folder.path, first, config)
         config = first
     if not config.extended_from and config.steps >= stored.steps:
@@ -143,7 +143,7 @@ def continued(stored: dict[str, Any], now: dict[str, Any], step: int) -> dict[st
         )
     if any(now[key] != value for key, value in before.items()):
         now = now | {"earlier": [*stored.get("earlier", []), before | {"until_step": step}]}
-    return stored | now
+    return stored | {key: value for key, value in now.items() if key != RECIPES}
 
 
 def device_kind(provenance: dict[str, Any]) -> str:

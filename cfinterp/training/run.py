@@ -18,7 +18,7 @@ from cfinterp.models import Adapter, Model
 from cfinterp.models.seam.guard import synchronise
 from cfinterp.stats import UNDEFINED, Estimate
 from cfinterp.tasks import Batch, Task
-from cfinterp.training.config import Config
+from cfinterp.training.config import FREE_ON_RESUME, Config
 from cfinterp.training.folder import CONFIG, CURVES, LOG, WEIGHTS, RunFolder
 from cfinterp.training.memory import check_memory, weight_bytes
 
@@ -38,8 +38,11 @@ class Run:
     step: int
     """The training step of these weights."""
     path: Path
-    caveats: tuple[str, ...] = ()
     """The run folder."""
+    caveats: tuple[str, ...] = ()
+    """What `load` warned of, such as a task that has been redefined. Reports repeat it."""
+    _loaded: tuple[Config, dict[str, Any]] | None = None
+    """The config and the provenance that stood beside these weights."""
 
     def __repr__(self) -> str:
         return f"Run({self.task.name}, step {self.step} of {self.config.steps}, {self.path})"
@@ -47,17 +50,27 @@ class Run:
     @property
     def log(self) -> pd.DataFrame:
         """The training log: step, seconds, loss and the task's figures."""
-        return RunFolder(self.path).table(LOG)
+        return self._folder.table(LOG)
 
     @property
     def checkpoints(self) -> list[int]:
         """The steps that `load(step=...)` can open."""
-        return RunFolder(self.path).checkpoints
+        return self._folder.checkpoints
 
     @property
     def provenance(self) -> dict[str, Any]:
         """The device that it trained on, and the weights that it started from if not its seed's."""
-        return RunFolder(self.path).provenance()
+        return dict(self._loaded[1]) if self._loaded else self._folder.provenance()
+
+    @property
+    def _folder(self) -> RunFolder:
+        folder = RunFolder(self.path)
+        require(
+            not (self._loaded and folder.is_run and _is_replaced(folder, *self._loaded)),
+            f"{self.path} has been overwritten since this run was loaded, so its log and "
+            "checkpoints are another run's. Load the folder again to read them.",
+        )
+        return folder
 
     def curves(self, name: str) -> pd.DataFrame:
         """Read a table that a bundled run keeps in place of its checkpoints.
@@ -68,7 +81,7 @@ class Run:
         Returns:
             The table; empty if the run has none of that name.
         """
-        return RunFolder(self.path).table(f"{CURVES}/{name}.csv")
+        return self._folder.table(f"{CURVES}/{name}.csv")
 
     def predict(self, batch: Batch) -> Float[Tensor, "batch ..."]:
         """Give the model's answers. Attached hooks apply.
@@ -306,6 +319,8 @@ def load(name: str | Path, *, step: int | None = None, device: Device = "auto") 
     # Without its checkpoint, step 0 is what the seed has just rebuilt.
     if step != 0 or 0 in folder.checkpoints or "started_from" in provenance:
         weights, found = folder.weights(step)
+        if _is_replaced(folder, config, provenance):  # another process was overwriting it
+            return load(name, step=step, device=device)
         remedy = "Load an earlier step, or restore the run's files."
         if redefined:
             remedy = f"The {config.task.name} task has been redefined. Restore its definition."
@@ -324,7 +339,18 @@ def load(name: str | Path, *, step: int | None = None, device: Device = "auto") 
         caveats += _at_chance(folder)
     for text in caveats:
         warnings.warn(text, stacklevel=2)
-    return Run(config, config.task.to(target), model.to(target).eval(), found, path, tuple(caveats))
+    task, model = config.task.to(target), model.to(target).eval()
+    return Run(config, task, model, found, path, tuple(caveats), (config, provenance))
+
+
+def _is_replaced(folder: RunFolder, config: Config, provenance: dict[str, Any]) -> bool:
+    """Whether the folder now holds neither the run of this description nor its continuation."""
+    now, stored = folder.config(), folder.provenance()
+    extended = ("steps", "extended_from") if config.steps in now.extended_from else ()
+    return bool(now.differences(config, ignore=(*FREE_ON_RESUME, *extended))) or any(
+        stored.get(key) != provenance.get(key)
+        for key in ("task_fingerprint", "started_from", "extra_loss")
+    )
 
 
 def _at_chance(folder: RunFolder) -> list[str]:

@@ -9,6 +9,7 @@ import json
 import math
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import pandas as pd
 import torch
 from rich.console import Console
 
+from cfinterp.arguments import bounded
 from cfinterp.devices import Device, total_memory
 from cfinterp.errors import InputError, require
 from cfinterp.files import write_csv
@@ -146,7 +148,7 @@ def expand(
     if seeds is not None:
         require("seed" not in axes, "Give seeds once: in the grid or as seeds, not both.")
         require(isinstance(seeds, Iterable), f"Give seeds as a list, like [0, 1], not {seeds!r}.")
-        axes["seed"] = seeds if isinstance(seeds, range) else list(seeds)
+        axes["seed"] = seeds if isinstance(seeds, range) else bounded("seeds", seeds, MAX_RUNS)
     bare = [name.rpartition(".")[2] for name in axes]
     for name, values in axes.items():
         require(bare.count(name.rpartition(".")[2]) == 1, f"The grid names {name} twice. Keep one.")
@@ -160,23 +162,33 @@ def expand(
 
 
 def _as_begun(asked: list[Config], named: Collection[str], root: Path) -> list[Config]:
-    """A folder that holds runs of the first recipe, and none of the present one, keeps the first."""
-    first = [with_first_recipe(config, named) for config in asked]
-    apart = [(now, then) for now, then in zip(asked, first, strict=True) if now != then]
-    if not apart or set(map(run_name, asked)) & {run_name(then) for _, then in apart}:
-        return asked
-    now, then = (config.flat() for config in apart[0])
-    changed = {name for name in now if now[name] != then[name]}
-    telling = ["task.name", *(changed - {"steps"} or changed)]  # users often set the steps alone
-    stored = []
-    for path in root.glob("*/"):
+    """The configs with the first recipe, where the folder's runs began while that was the default."""
+    stored = {}
+    for folder in map(RunFolder, sorted(root.glob("*/"))):
         with contextlib.suppress(InputError):  # not a run, or one of a task that is not registered
-            flat = RunFolder(path).config().flat()
-            stored.append([flat.get(name) for name in telling])
-    if [now[name] for name in telling] in stored or [then[name] for name in telling] not in stored:
+            if folder.has_first_recipes():
+                config = folder.config().override(seed=0)
+                stored[run_name(config)] = config
+    if not stored:
         return asked
-    warn_of_first_recipe(root, apart[0][1], apart[0][0])
-    return first
+
+    def begun(config: Config, own: Collection[str] = ()) -> Config:
+        exists = (root / run_name(config)).exists()
+        return config if exists else with_first_recipe(config, [*named, *own], stored.values())
+
+    merged, kept = defaultdict(list), list(asked)
+    for index, config in enumerate(asked):
+        merged[run_name(begun(config))].append(index)
+    for alike in merged.values():  # a field that tells two configs apart is the user's own choice
+        flat = [asked[index].flat() for index in alike]
+        own = [name for name, value in flat[0].items() if any(f[name] != value for f in flat)]
+        for index in alike:
+            kept[index] = begun(asked[index], own)
+    for first, present in zip(kept, asked, strict=True):
+        if first != present:
+            warn_of_first_recipe(root, first, present)
+            break
+    return kept
 
 
 def run_name(config: Config) -> str:

@@ -18,8 +18,9 @@ import loky
 import psutil
 import torch
 
+from cfinterp import arguments
 from cfinterp.devices import Device, resolve_device
-from cfinterp.errors import DivergenceError, InputError, require
+from cfinterp.errors import DivergenceError, InputError
 from cfinterp.tasks.registry import load_plugin, register, source_files
 from cfinterp.tasks.regression.mechanisms import MECHANISMS
 from cfinterp.tasks.sde.solver import DRIFTS
@@ -86,7 +87,8 @@ def attempt(job: Config | Job, folder: Path, device: str) -> str | None:
 
 def slots(device: Device, workers: int | None, runs_per_gpu: int) -> list[str]:
     """The device of each run that trains at once."""
-    require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}.")
+    workers = None if workers is None else arguments.count("workers", workers, most=10_000)
+    runs_per_gpu = arguments.count("runs_per_gpu", runs_per_gpu, most=10_000)
     target = resolve_device(device)
     names, count = [str(target)], torch.get_num_threads() if target.type == "cpu" else 1
     if target.type == "cuda":

@@ -7,7 +7,7 @@ import cfinterp
 from analyses import induction_heads
 from analyses._reports import head_sets
 from analyses._reports.subject import Subject
-from cfinterp import causal, hooks, tasks
+from cfinterp import causal, hooks, plots, tasks
 
 TINY = {"steps": 4, "checkpoints": 2, "n_layers": 2, "d_model": 16, "n_max": 4, "progress": False}
 
@@ -215,3 +215,29 @@ def test_bad_input_gets_a_message_and_writes_nothing(study, tmp_path, capsys, ar
         and words in capsys.readouterr().err
         and not list(tmp_path.iterdir())
     )
+
+
+@pytest.mark.parametrize(
+    ("rival", "lead", "words"),
+    [(1.0, 5.0, "changes by +5 "), (4.5, 5.0, "on fresh prompts"), (4.5, -5.0, None)],
+)
+def test_a_head_that_may_lead_by_luck_is_measured_again(rival, lead, words):
+    run = cfinterp.load("repeat")
+    subject, batch = Subject("repeat", run.model, run.task, run), run.task.sample(32)
+    ablator, fresh = (
+        head_sets.Ablator(subject, batch, "zero", batch, False, 0),
+        run.task.sample(32, 2),
+    )
+    true = hooks.ablation_sweep(run.model, fresh, heads=[(0, 0)]).iloc[0]
+
+    def again(head):
+        found = ablator.again(head, fresh)
+        assert found["effect"] == pytest.approx(true["effect"], abs=1e-5)
+        return pd.Series({**found, "low": lead})
+
+    ranked = pd.DataFrame({"layer": [1, 0], "head": 0, "score": [0.9, 0.1], "effect": [rival, 5.0]})
+    ranked = ranked.assign(low=ranked["effect"] - 1, high=ranked["effect"] + 1, chance=0.1)
+    ranked, report = ranked.assign(kind="induction", exact=True, prompts=32), plots.Report("Heads")
+    induction_heads._ablations(report, ranked, {}, set(), 32, again)
+    named = [text for text in report.findings if "costliest" in text]
+    assert named == [] if words is None else words in named[0]

@@ -251,3 +251,10 @@ def test_refusals(run):
     ):
         with pytest.raises(InputError, match=words):
             experiments.compare_algorithms(run, n=2, quick=True, **options)
+
+
+def test_a_planting_where_base_and_source_agree_is_refused():
+    run = cfinterp.load("repeat")
+    loss = experiments.planting_loss(run.task, "induction", "token", hooks.Site("resid_post", 0, 0))
+    with pytest.raises(InputError, match="same in the base and the source"):
+        loss(run.model, run.task.sample(1), 0)

@@ -212,3 +212,23 @@ def test_estimates_are_the_effects_of_faint_heads_and_zero_for_a_silent_one(repe
         hooks.ablation_sweep(
             model, batch, lambda out, chunk: 2 * metrics.kl(out, chunk), exact=False
         )
+
+
+@pytest.mark.parametrize(
+    ("metric", "words"),
+    [
+        (lambda out, batch: metrics.mse(out, batch), "near zero in a trained model"),
+        (lambda out, batch: (out - batch.clean_outputs).square().sum(-1).sqrt(), "no gradient"),
+    ],
+)
+def test_the_users_own_metric_is_refused_where_no_estimate_holds(regression, metric, words):
+    model, task = regression
+    with pytest.raises(InputError, match=words):
+        hooks.ablation_sweep(model, task.sample(4, n=3), metric, exact=False)
+
+
+def test_the_users_own_metric_is_refused_where_no_target_follows(pretrained, tokens):
+    with pytest.raises(InputError, match="none follows"):
+        hooks.ablation_sweep(
+            pretrained("gpt2"), tokens, lambda *given: metrics.kl(*given), positions=-1
+        )

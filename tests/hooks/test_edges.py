@@ -11,6 +11,7 @@ import torch
 import transformers
 from scipy import stats
 
+import cfinterp
 from cfinterp import InputError, hooks, metrics
 from cfinterp.devices import seeded
 from cfinterp.hooks.edges import attribution
@@ -402,3 +403,27 @@ def test_bad_input_is_named(regression):
     with pytest.raises(InputError, match="same on both"):
         hooks.faithfulness(model, pairs._replace(source=pairs.base), ["m0"])
     assert hooks.faithfulness(model, pairs, []).score.value == 0
+
+
+@pytest.mark.parametrize("kind", ["olmoe", "olmoe-mq"])
+def test_a_norm_across_heads_is_refused_with_a_hook_or_without(pretrained, kind):
+    model = pretrained(kind)
+    pairs = hooks.text_pairs(model, "a b c", "a d c", " e", " f")
+    with pytest.raises(InputError, match="changes the other heads"):
+        hooks.attribute(model, pairs)
+    with (
+        hooks.intervene(model, hooks.Site("mlp_out", 0), lambda x, _: x),
+        pytest.raises(InputError, match="changes the other heads"),
+    ):
+        hooks.attribute(model, pairs)
+
+
+def test_scores_keep_their_sign_without_the_columns_that_name_it():
+    run = cfinterp.load("repeat")
+    pairs = run.task.pairs(8)
+    scores = hooks.attribute(run.model, pairs)
+    whole, bare = (
+        hooks.faithfulness(run.model, pairs, table, metrics.kl, random=1)
+        for table in (scores, scores.drop(columns=["metric", "better"]))
+    )
+    assert bare.cpr == whole.cpr and whole.cpr.value > whole.random_cpr.value

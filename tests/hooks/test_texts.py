@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pandas as pd
@@ -7,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from cfinterp import InputError, hooks, metrics, tasks
+from cfinterp.hooks.texts.files import read_columns
 from cfinterp.models import load_pretrained
 
 CLEAN, CORRUPT = ["a b c, b d", "ef g b"], ["a x c, b d", "ef y b"]
@@ -142,3 +144,51 @@ def test_a_leading_space_is_kept_and_a_missing_one_is_pointed_out(gpt2, tmp_path
     assert kept == [" Ann", ":", "\n", " "]
     year = hooks.text_pairs(gpt2, "From 1352 to 13", "From 1301 to 13", "60")
     assert gpt2.tokenizer.decode(year.base.targets) == "60"
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        {"clean": CLEAN, "corrupt": CORRUPT},
+        {"pairs": TABLE[["clean", "corrupt"]].to_dict("records")},
+    ],
+)
+def test_an_answer_beside_the_pairs_holds_for_each(tmp_path, pairs):
+    (tmp_path / "pairs.json").write_text(json.dumps(pairs | {"answer": " k", "name": "mine"}))
+    found = read_columns(tmp_path / "pairs.json")[1]
+    assert found == {"clean": CLEAN, "corrupt": CORRUPT, "answer": [" k", " k"]}
+
+
+def test_joined_files_with_byte_order_marks_have_no_row_of_headers(tmp_path):
+    (tmp_path / "pairs.csv").write_text(2 * ("\ufeff" + TABLE.to_csv(index=False)), "utf-8")
+    assert read_columns(tmp_path / "pairs.csv")[1]["clean"] == 2 * CLEAN
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('clean\tcorrupt\n"Go, Ann."\tHe said "go" to\n', "are dropped"),
+        ('id,clean,corrupt\n1, "a b", "a c"\n', "follows a space"),
+        ("clean,corrupt,correctanswer\na b,a c, d\n", "ignoring 'correctanswer'"),
+    ],
+)
+def test_a_table_that_can_be_read_in_two_ways_is_pointed_out(tmp_path, text, words):
+    (tmp_path / "pairs.txt").write_text(text)
+    with pytest.warns(UserWarning, match=words):
+        read_columns(tmp_path / "pairs.txt")
+
+
+@pytest.mark.parametrize(
+    ("text", "word", "before"),
+    [
+        ("We can but they can't", "can", "We can"),
+        ("Add 5 to 3.5", "5", "Add 5"),
+        ("Then Marie met Anne-Marie", "Marie", "Then Marie"),
+        ("Then Ann lost Ann's", "Ann", "Then Ann lost Ann"),
+        ("We met Anne-Marie", "Marie", "We met Anne-Marie"),
+    ],
+)
+def test_a_whole_word_is_preferred_to_a_part_of_a_compound(gpt2, text, word, before):
+    pairs = hooks.text_pairs(gpt2, f"{text} now", f"{text} here", positions={"word": word})
+    tokens = pairs.base.inputs[0, 1 : pairs.base.positions["word"][0] + 1]
+    assert gpt2.tokenizer.decode(tokens) == before

@@ -83,3 +83,55 @@ def test_training_over_a_run_leaves_one_that_resumes(tmp_path, monkeypatch, init
         run = cfinterp.train(left, left, resume=True, progress=False)
         assert all(map(torch.equal, run.model.parameters(), ends[seeds[-1]].model.parameters()))
     assert seeds == sorted(seeds) and set(seeds) == {1, 2}
+
+
+@pytest.mark.filterwarnings("ignore:.* is unfinished")
+def test_fine_tuning_into_a_new_folder_never_resumes_from_random_weights(tmp_path, monkeypatch):
+    folder, how = tmp_path / "run", {"steps": 1, "checkpoints": 1, "batch_size": 2}
+    how |= {"progress": False, "init": "repeat"}
+    folder.mkdir()
+    lefts = kills(monkeypatch, folder, lambda: cfinterp.train("repeat", folder, **how))
+    unbroken = cfinterp.load(folder)
+    for left in lefts:
+        if (left / "config.json").exists():
+            run = cfinterp.train(left, left, resume=True, progress=False)
+        else:
+            run = cfinterp.train("repeat", left, resume=True, **how)
+        assert all(map(torch.equal, run.model.parameters(), unbroken.model.parameters()))
+
+
+def test_a_loaded_run_does_not_describe_the_one_that_replaced_it(tmp_path):
+    how = {"n_layers": 1, "checkpoints": 1, "progress": False}
+    old = cfinterp.train("repeat", tmp_path, steps=1, **how)
+    cfinterp.train("repeat", tmp_path, steps=2, resume=True, **how)
+    assert old.log["step"].max() == 2
+    del how["n_layers"]
+    cfinterp.train("repeat", tmp_path, steps=1, init="repeat", overwrite=True, **how)
+    assert "started_from" not in old.provenance
+    with pytest.raises(cfinterp.InputError, match="has been overwritten"):
+        _ = old.log
+
+
+def test_a_file_that_is_open_elsewhere_leaves_the_old_report(tmp_path, monkeypatch):
+    report, replace = plots.Report("Report"), os.replace
+    report.tables |= dict.fromkeys("abc", pd.DataFrame({"number": [1]}))
+    report.save(tmp_path)
+
+    def as_on_windows(source, target):
+        if str(target) == str(tmp_path / "c.csv"):
+            raise PermissionError
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    report.tables |= dict.fromkeys("abc", pd.DataFrame({"number": [2]}))
+    with pytest.raises(cfinterp.InputError, match=r"c\.csv cannot be replaced"):
+        report.save(tmp_path)
+    assert [pd.read_csv(tmp_path / f"{name}.csv")["number"].item() for name in "abc"] == [1] * 3
+
+
+@pytest.mark.parametrize("name", ["L0/H1/q", ".5 threshold"])
+def test_a_table_that_no_file_can_be_named_after_is_refused(tmp_path, name):
+    report = plots.Report("Report")
+    report.tables[name] = pd.DataFrame({"number": [1]})
+    with pytest.raises(cfinterp.InputError, match="cannot be a file's name"):
+        report.save(tmp_path)

@@ -8,6 +8,7 @@ from typing import Literal
 import pandas as pd
 import torch
 
+from cfinterp.arguments import bounded
 from cfinterp.errors import require, require_choice
 from cfinterp.hooks.alignment.fitting import BATCH_SIZE, LR, STEPS, checked_recipe
 from cfinterp.hooks.alignment.objective import Scoring
@@ -234,7 +235,7 @@ def align_sweep(
 
 def checked_ranks(ranks: Iterable[int]) -> list[int]:
     """Distinct ranks in rising order, or a refusal."""
-    listed = list(ranks) if isinstance(ranks, Iterable) else [ranks]
+    listed = bounded("ranks", ranks) if isinstance(ranks, Iterable) else [ranks]
     require(
         listed
         and all(

@@ -36,7 +36,7 @@ def checked_recipe(
     steps: int, batch_size: int, lr: float, seed: int, method: str = "trained"
 ) -> Recipe:
     """The settings of a search, or a refusal."""
-    steps, batch_size = count("steps", steps), count("batch_size", batch_size)
+    steps, batch_size = count("steps", steps, most=10**7), count("batch_size", batch_size)
     require_choice("method", method, ("trained", "linear"))
     require(0 < lr < torch.inf, f"lr must be a positive number, not {lr!r}.")
     return Recipe(steps, batch_size, lr, seed, method)

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from cfinterp import metrics
+from cfinterp.arguments import tensor
 from cfinterp.errors import InputError, require, require_choice
 from cfinterp.hooks.core.swapping import Minibatch
 from cfinterp.models import Adapter
@@ -62,7 +63,7 @@ class Objective:
             )
         device = adapter.device
         scales = torch.tensor(adapter.output_scales, device=device)
-        own, answer = base.targets.to(device), answer.to(device)
+        own, answer = base.targets.to(device), tensor("answer", answer, device=device)
         require(
             answer.shape == own.shape and answer.is_floating_point() == own.is_floating_point(),
             f"The answers must be like the base's targets, {own.dtype} {list(own.shape)}, not "

@@ -8,6 +8,7 @@ from torch import Tensor
 from cfinterp.hooks.attention.tables import head_table, interval_table
 from cfinterp.hooks.core.collection import stream
 from cfinterp.hooks.core.positions import resolve_positions
+from cfinterp.hooks.core.repeats import pooled
 from cfinterp.models import Model
 from cfinterp.models.seam.lens import Lens
 from cfinterp.stats import share_interval
@@ -47,8 +48,9 @@ def attention_decay(
         profiles.append(back[..., :REACH].sum(-2))
     counts, seen = (at >= 0).sum(1), distance <= at[..., None]
     chance = _overlap(seen / seen.sum(-1, keepdim=True).clamp_min(1), seen).sum() / counts.sum()
-    table = head_table(share_interval(torch.cat(scores), counts), "score")
-    profile = share_interval(torch.cat(profiles), counts)
+    overlaps, reached, counts = pooled([batch], torch.cat(scores), torch.cat(profiles), counts)
+    table = head_table(share_interval(overlaps, counts), "score")
+    profile = share_interval(reached, counts)
     axes = dict(zip(("layer", "head", "distance"), map(range, profile.shape[1:]), strict=True))
     return (
         table.assign(kind="decaying", query=queries, chance=chance.item()),

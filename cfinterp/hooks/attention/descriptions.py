@@ -16,6 +16,7 @@ from cfinterp.hooks.attention.tables import head_table, interval_table
 from cfinterp.hooks.core.collection import MAX_BYTES
 from cfinterp.hooks.core.engine import observe
 from cfinterp.hooks.core.positions import rows_for
+from cfinterp.hooks.core.repeats import pooled
 from cfinterp.hooks.core.sites import check_heads, check_sites
 from cfinterp.models import Adapter, Model
 from cfinterp.models.prompts import Prompts, check_tokens
@@ -88,7 +89,7 @@ def describe_attention(
     counts = torch.cat(
         [real.sum(1, True).expand(-1, 2), by_role.repeat_interleave(len(names), 1)], 1
     )
-    measured, queries = torch.cat(sums), counts[:, None, None]
+    measured, queries = pooled([prompts], torch.cat(sums), counts[:, None, None])
     most = torch.tensor([math.log2(prompts.length), prompts.length - 1], dtype=torch.float64)
     intervals = ratio_interval(measured[..., :2], queries[..., :2], seed).minimum(most)
     shares = share_interval(measured[..., 2:], queries[..., 2:])

@@ -14,6 +14,7 @@ from cfinterp.hooks.attention.copying import copying_scores, has_copying_score
 from cfinterp.hooks.attention.relations import TOKEN_KINDS, relation_masks, uniform_attention
 from cfinterp.hooks.attention.tables import head_table
 from cfinterp.hooks.core.engine import observe
+from cfinterp.hooks.core.repeats import pooled
 from cfinterp.hooks.core.sites import check_heads, check_sites
 from cfinterp.models import Adapter, Model
 from cfinterp.models.prompts import Prompts, check_tokens
@@ -80,7 +81,7 @@ def head_scores(
             torch.cat, zip(*(p[kind, query] for p in parts), strict=True)
         )
         if kind in wanted and (kinds is not None or count.any()):
-            table = head_table(share_interval(attention, count), "score")
+            table = head_table(share_interval(*pooled([prompts], attention, count)), "score")
             chance_level = (chance.sum(0) / count.sum()).double().numpy().repeat(adapter.n_heads)
             tables.append(table.assign(kind=kind, query=query, chance=chance_level))
     if "copying" in wanted:

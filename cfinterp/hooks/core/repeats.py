@@ -1,9 +1,10 @@
 """Finding the prompts and pairs that are the same, which must not count as evidence twice."""
 
 import warnings
+from collections.abc import Sequence
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from cfinterp.tasks import Batch
@@ -28,7 +29,10 @@ def prompt_keys(batch: Batch, *more: str) -> list[bytes]:
 def informative(clean: Batch, corrupt: Batch) -> Bool[Tensor, " batch"]:
     """Which pairs are new and have two different prompts. It warns of the others."""
     twins = [a == b for a, b in zip(prompt_keys(clean), prompt_keys(corrupt), strict=True)]
-    both = (prompt_keys(each, "targets", "wrong_targets", "weights") for each in (clean, corrupt))
+    both = (
+        prompt_keys(each, "targets", "wrong_targets", "weights", "draw")
+        for each in (clean, corrupt)
+    )
     first: dict[tuple[bytes, bytes], int] = {}
     new = [first.setdefault(pair, row) == row for row, pair in enumerate(zip(*both, strict=True))]
     kept = torch.tensor(new, dtype=torch.bool)
@@ -41,6 +45,19 @@ def informative(clean: Batch, corrupt: Batch) -> Bool[Tensor, " batch"]:
             stacklevel=2,
         )
     return kept
+
+
+def pooled(
+    batches: Sequence[Batch], *values: Shaped[Tensor, "batch ..."]
+) -> list[Shaped[Tensor, "units ..."]]:
+    """The values summed over rows that are copies in every batch, so that those are one unit."""
+    keys = zip(*(prompt_keys(batch, "targets", "draw") for batch in batches), strict=True)
+    numbers: dict[object, int] = {}
+    units = torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys])
+    return [
+        each.new_zeros(len(numbers), *each.shape[1:]).index_add(0, units.to(each.device), each)
+        for each in values
+    ]
 
 
 def prompt_numbers(*batches: Batch) -> Int[Tensor, "batches batch"]:

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from cfinterp.arguments import bounded
 from cfinterp.errors import InputError, require, require_choice
 from cfinterp.hooks.core.positions import NO_POSITION, Positions, plain_positions
 from cfinterp.models import Adapter
@@ -136,7 +138,7 @@ def _indices(what: str, given: Any) -> int | tuple[int, ...] | None:
         return None
     several = isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
     try:
-        chosen = tuple(dict.fromkeys(map(_index, given if several else [given])))
+        chosen = tuple(dict.fromkeys(map(_index, bounded(what, given) if several else [given])))
     except TypeError:
         chosen = ()
     require(chosen and min(chosen) >= 0, f"Give {what} as whole numbers from 0, not {given!r}.")
@@ -183,7 +185,7 @@ def check_layers(adapter: Adapter, layers: Iterable[Any] | None) -> list[int]:
     if layers is None:
         return list(range(count))
     try:
-        chosen = [_index(layer) for layer in layers]
+        chosen = [_index(layer) for layer in bounded("layers", layers)]
     except TypeError:
         raise InputError(f"Give layers as a list of numbers, like [0], not {layers!r}.") from None
     for layer in chosen:
@@ -193,6 +195,7 @@ def check_layers(adapter: Adapter, layers: Iterable[Any] | None) -> list[int]:
 
 def index_pairs(given: Iterable[Any], what: str) -> list[tuple[int, int]]:
     """Distinct (layer, head) or (layer, neuron) pairs, as plain integers."""
+    given = given.to_numpy() if isinstance(given, pd.DataFrame) else given
     try:
         return list(dict.fromkeys((_index(a), _index(b)) for a, b in given))
     except (TypeError, ValueError):

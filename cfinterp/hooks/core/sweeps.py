@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from cfinterp import metrics
+from cfinterp.errors import require
 from cfinterp.hooks.core.engine import Cell, Replay
 from cfinterp.models import Adapter
 from cfinterp.tasks import Batch
@@ -65,12 +66,29 @@ def sweep(
                 changed.append(replay.measure(cells, measure, advance))
             else:
                 if not changed:
-                    metrics.require_slope(
-                        measure, replay.outputs, replay.outputs / 2, "Use exact=True."
-                    )
+                    _require_estimable(measure, replay.outputs, chunk.targets)
                 changed.append(intact[-1][:, None] + replay.slopes(cells, measure))
                 advance(len(chunk))
     return torch.cat(intact), torch.cat(changed)
+
+
+def _require_estimable(
+    measure: Callable[[Tensor], Tensor], outputs: Float[Tensor, "batch ..."], targets: Tensor | None
+) -> None:
+    """Refuse a metric that is at its best where a model is, or where training takes it."""
+    uneven = torch.linspace(0.25, 0.75, outputs.shape[-1], device=outputs.device)
+    elsewhere = outputs * uneven  # also for a metric that ignores the outputs' scale
+    require(
+        metrics.has_slope(measure, outputs, elsewhere),
+        "This metric has no gradient on the clean prompts, like the KL divergence. Use exact=True.",
+    )
+    if targets is not None and targets.shape == outputs.shape and targets.is_floating_point():
+        require(
+            metrics.has_slope(measure, targets.to(outputs), elsewhere),
+            "The mean gradient of an error such as the squared one is near zero in a trained "
+            "model, so it estimates no effect. Use exact=True, or a metric such as "
+            "`metrics.logit_diff`.",
+        )
 
 
 def with_clean(chunk: Batch, outputs: Float[Tensor, "batch ..."]) -> Batch:

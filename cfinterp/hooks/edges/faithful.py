@@ -164,9 +164,10 @@ def _helpful_sign(paired: PairedGraph, table: Any) -> int:
     """The sign of a helpful edge's score in a table, which another metric may have scored."""
     if "better" in table:
         return -1 if (table["better"] == "lower").all() else 1
-    if "metric" in table and (table["metric"] != paired.contrast.columns["metric"]).any():
-        # All that differs between the prompts leaves the embedding, so its scores sum to the gap.
-        leaving = table["source" if "source" in table else "node"] == "embed"
+    same = "metric" in table and (table["metric"] == paired.contrast.columns["metric"]).all()
+    # All that differs between the prompts leaves the embedding, so its scores sum to the gap.
+    leaving = table["source" if "source" in table else "node"] == "embed"
+    if not same and leaving.any():
         return -1 if table.loc[leaving, "score"].sum() < 0 else 1
     gaps = [chunk.ends.diff().sum() for chunk in paired.contrast.chunks(())]
     return -1 if sum(gaps) < 0 else 1

@@ -147,29 +147,32 @@ class Wiring:
             yield cell
 
     def _check_heads_apart(self, sample: Batch, seen: dict[Key, Tensor]) -> None:
-        """Disturb the first group of heads in each layer, and see that no other head moves."""
-        if self.group == self.adapter.n_heads:
+        """Disturb the first group of heads in each layer, and see that no other head moves.
+
+        Where all heads share their keys and values, the first head's query is disturbed alone.
+        """
+        if self.adapter.n_heads == 1:
             return
+        names, group = (INPUTS, self.group) if self.group < self.adapter.n_heads else (("q",), 1)
         moved: dict[int, Tensor] = {}
 
         def disturb(x: Tensor, _: Batch) -> Tensor:
-            own = self.group * x.shape[2] // self.adapter.n_heads
+            own = group * x.shape[2] // self.adapter.n_heads
             return torch.cat([3 * x[:, :, :own] + x.abs().mean(), x[:, :, own:]], 2)
 
         def restore(layer: int, z: Tensor, _: Batch) -> Tensor:
-            new, old = (
-                precise(x[sample.real_tokens][:, self.group :]) for x in (z, seen["z", layer])
-            )
+            new, old = (precise(x[sample.real_tokens][:, group:]) for x in (z, seen["z", layer]))
             moved[layer] = (new - old).norm() > max(1e-3, 4 * torch.finfo(z.dtype).eps) * old.norm()
             return seen["z", layer]
 
-        cell = [
-            Intervention(Site(name, layer), disturb) for layer in self.layers for name in INPUTS
-        ]
+        cell = [Intervention(Site(name, layer), disturb) for layer in self.layers for name in names]
         cell += [Intervention(Site("z", layer), partial(restore, layer)) for layer in self.layers]
         run(self.adapter, sample, cell)
-        if any(moved.values()) and not any(self.adapter.attached_hooks()):
-            raise NotASum("one head's input changes the other heads, as under a norm across heads")
+        if any(moved.values()):
+            cause = "a norm across heads"
+            if any(self.adapter.attached_hooks()):
+                cause += ", or perhaps because of the hooks on it"
+            raise NotASum(f"one head's input changes the other heads, as under {cause}")
 
     def _read_weights(self, layer: int) -> None:
         model, heads = self.adapter.model, self.adapter.n_heads

@@ -18,6 +18,7 @@ from cfinterp.errors import InputError, require, require_choice
 from cfinterp.hooks.core.collection import collect, stream
 from cfinterp.hooks.core.interventions import Intervention, intervening
 from cfinterp.hooks.core.positions import Positions, locate, resolve_positions
+from cfinterp.hooks.core.repeats import pooled
 from cfinterp.hooks.core.sites import (
     Head,
     Key,
@@ -33,7 +34,7 @@ from cfinterp.hooks.core.sweeps import sweep
 from cfinterp.models import Adapter, Model
 from cfinterp.models.prompts import Prompts
 from cfinterp.models.seam.lens import Lens
-from cfinterp.stats import caveat, mean_interval
+from cfinterp.stats import caveat, mean_interval, ratio_interval
 from cfinterp.tasks import Batch, Pairs
 
 Mode = Literal["zero", "mean", "resample"]
@@ -93,6 +94,13 @@ class Replacements:
         if self.mode == "mean":
             part = {k: self.values.get(k, 0) + t.float().sum(0) for k, t in part.items()}
         self.values |= part
+
+    def lent(self, prompts: Batch) -> list[Batch]:
+        """Under resampling, what tells apart the reference rows that these prompts are given."""
+        if self.mode != "resample":
+            return []
+        first = next(iter(self.values.values()))[: len(prompts)].flatten(2)[..., :2]
+        return [Batch(inputs=first, read_at=prompts.read_at)]
 
     def at(self, site: Site) -> Intervention:
         """The ablation of one of the sites."""
@@ -274,22 +282,27 @@ def ablation_sweep(
     default = metrics.error if prompts.wrong_targets is None else metrics.logit_diff
     metric = default if metric is None else metric
     built_in = getattr(metric, "__module__", None) == metrics.__name__  # these score the reads only
-    if built_in and not isinstance(batch, Batch | Pairs):
+    plain_tokens = not isinstance(batch, Batch | Pairs)
+    if built_in and plain_tokens:
         if metric is metrics.kl:  # it needs no next token, so the last one counts too
             prompts = prompts.replace(weights=prompts.real_tokens.float())
         elif positions is not None and adapter.is_causal:
             _require_a_later_target(prompts, positions)
     ablations = [list(map(replacements.at, cell)) for cell in cells]
-    require(
-        exact or metrics.name_of(metric, prompts) != "mse",
-        "The mean gradient of a squared error is near zero in a trained model, so it "
-        "estimates no effect. Use exact=True, or a metric such as `metrics.logit_diff`.",
-    )
     intact, ablated = sweep(adapter, prompts, ablations, metric, "Ablating", max_bytes, exact)
     scored = ((prompts.total_weights > 0) | (not built_in)).to(intact.device)
     require(scored.any(), "No prompt has a target to score. Give longer prompts, or a metric.")
     rises = (ablated - intact[:, None])[scored]
-    effect, low, high = mean_interval(rises, seed).numpy()
+    if plain_tokens and positions is not None and adapter.is_causal and not rises.any():
+        _require_a_later_target(prompts, positions)
+    rows_of = [
+        each[scored.to(each.inputs.device)] for each in (prompts, *replacements.lent(prompts))
+    ]
+    sums, copies = pooled(rows_of, rises, torch.ones_like(rises[:, 0]))
+    interval = (
+        ratio_interval(sums, copies, seed) if copies.max() > 1 else mean_interval(rises, seed)
+    )
+    effect, low, high = interval.numpy()
     table = pd.DataFrame(rows).dropna(axis=1, how="all")
     table = table.astype({n: "Int64" for n in table.select_dtypes(float) if n != "group"})
     return table.assign(
@@ -299,5 +312,5 @@ def ablation_sweep(
         baseline=intact[scored].mean().item(),
         metric=metrics.name_of(metric, prompts),
         direction="ablate",
-        caveat=[caveat(rise) for rise in rises.cpu().T],
+        caveat=[caveat(rise) for rise in (sums.T / copies).cpu()],
     )

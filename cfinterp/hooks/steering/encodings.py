@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from cfinterp import arguments
 from cfinterp.errors import InputError, require
 from cfinterp.hooks.core.engine import observe
 from cfinterp.hooks.core.sites import Site, check_site
@@ -121,8 +122,8 @@ def _columns(values: Any, size: int) -> tuple[Float[Tensor, "batch k"], tuple[in
     """Real values, centred, or one column of ones and zeros for each class."""
     advice = f"values must be floats, [{size}] or [{size}, k], or integer classes, [{size}]"
     try:
-        given = torch.as_tensor(values).detach().cpu()
-    except (TypeError, ValueError, RuntimeError):
+        given = arguments.tensor("values", values).detach().cpu()
+    except InputError:
         raise InputError(f"{advice}, not this {type(values).__name__}.") from None
     real = given.is_floating_point()
     require(

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from cfinterp import arguments
 from cfinterp.errors import InputError, require
 from cfinterp.hooks.alignment.result import Alignment
 from cfinterp.hooks.core.interventions import Intervention, intervening
@@ -71,7 +72,7 @@ def steer(
         "The directions at an alignment's several sites do not correspond, so one amount cannot "
         "steer them all. Steer along one of its `.bases`, transposed.",
     )
-    amounts = torch.as_tensor(amount).detach().cpu().double()
+    amounts = arguments.tensor("amount", amount).detach().cpu().double()
     shared = amounts.numel() in (1, len(rows))
     amounts = amounts.reshape(1 if shared else len(amounts), -1)
     require(
@@ -138,7 +139,10 @@ def erase(
 
     interventions = []
     for target, rows, mean in _located(direction, site, layer, head, positions):
-        width, origin = rows.shape[1], torch.as_tensor(mean if centre is None else centre).float()
+        width, origin = (
+            rows.shape[1],
+            arguments.tensor("centre", mean if centre is None else centre).float(),
+        )
         require(origin.numel() in (1, width), f"centre must be a vector of {width} numbers.")
         if isinstance(direction, Encoding):
             read, write = direction.removed
@@ -202,8 +206,8 @@ def _rows(directions: Any) -> Float[Tensor, "direction width"]:
         "[dim] or [k, dim], not all zero."
     )
     try:
-        rows = torch.as_tensor(directions).detach().cpu().double()
-    except (TypeError, ValueError, RuntimeError):
+        rows = arguments.tensor("direction", directions).detach().cpu().double()
+    except InputError:
         raise InputError(advice) from None
     require(rows.ndim in (1, 2) and rows.isfinite().all() and rows.any(), advice)
     return torch.atleast_2d(rows)

@@ -94,7 +94,7 @@ def read_columns(path: Path) -> tuple[list[str], dict[str, list[Any]]]:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip(' "').strip().casefold())
+    return re.sub(r"[\s-]+", "_", name.strip(' "\ufeff').strip().casefold())
 
 
 def _choose(path: Path, names: list[str]) -> dict[str, str]:
@@ -122,7 +122,7 @@ def _several(name: str, value: Any) -> bool:
 def _like_answer(name: str) -> bool:
     words = re.findall(r"[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).casefold())
     close = any(difflib.get_close_matches(word, _ANSWER_WORDS, 1, 0.8) for word in words)
-    return close or "idx" in words[1:] or "ans" in words
+    return close or "idx" in words[1:] or "ans" in words or "answer" in name.casefold()
 
 
 def _value(row: str, column: str, name: str, value: Any, is_json: bool) -> str | int:
@@ -195,6 +195,11 @@ def _unwrapped(value: Any) -> list[Any]:
     """The pairs in one pair, in a list of them, in an object around that list, or in columns."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
+    shared = {  # an answer that stands beside the pairs holds for all of them
+        name: each
+        for name, each in value.items()
+        if isinstance(each, str | int) and (_is(name, "corrupt") or _like_answer(name))
+    }
     clean = next((each for name, each in value.items() if _is(name, "clean")), None)
     if isinstance(clean, list | dict):  # as `DataFrame.to_json` writes by default
         columns = {
@@ -204,9 +209,11 @@ def _unwrapped(value: Any) -> list[Any]:
         }
         index = dict.fromkeys(itertools.chain(*columns.values()))
         require(len(columns) * len(index) <= MAX_BYTES, "These JSON columns have unlike rows.")
-        return [{name: each.get(key) for name, each in columns.items()} for key in index]
+        return [shared | {name: each.get(key) for name, each in columns.items()} for key in index]
     lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-    return lists[0] if clean is None and len(lists) == 1 else [value]
+    if clean is not None or len(lists) != 1:
+        return [value]
+    return [shared | pair if isinstance(pair, dict) else pair for pair in lists[0]]
 
 
 def _is(name: str, column: str) -> bool:
@@ -243,6 +250,12 @@ def _table_records(path: Path, text: str) -> Iterator[Record]:
             f"{path} has spaces after its separators, so an answer's own leading space cannot be "
             "told from them. Remove those spaces, in the header too.",
         )
+        if not spaced and any(re.fullmatch(' +".*" *', cell) for cell in cells):
+            warnings.warn(
+                f"{path}: a quoted cell follows a space, so the space and the quotation marks are "
+                "read as part of it. If they are not, remove the spaces after the separators.",
+                stacklevel=2,
+            )
         yield row, dict(zip(header, cells, strict=False))
 
 
@@ -284,7 +297,8 @@ def _split(
                 "or close its quotation marks."
                 if "field larger" in str(error)
                 else f"{path}, line {line}: a cell starts with a quotation mark and does not end "
-                'with one. If the marks belong to the prompt, double them and add a pair: """Hi,"" I said".'
+                "with one, or has a space after it. If the marks belong to the prompt, double them "
+                'and add a pair: """Hi,"" I said".'
             ) from None
         return rows
 
@@ -296,6 +310,13 @@ def _split(
     try:
         quoted = read(csv.QUOTE_MINIMAL)
         if not regular or [len(row) for _, row in quoted] == [len(row) for _, row in plain]:
+            bare = any('"' in cell and not cell.startswith('"') for _, row in plain for cell in row)
+            if bare and regular and quoted != plain:
+                warnings.warn(
+                    f"{path}: the quotation marks around a cell are dropped, though other cells "
+                    "have bare ones. If they belong to the prompt, save the file as JSON or CSV.",
+                    stacklevel=2,
+                )
             return quoted
     except InputError:
         if not regular:

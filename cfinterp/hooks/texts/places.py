@@ -12,6 +12,7 @@ Place = int | str | tuple[str, int]
 
 _UNSPACED = ("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 """Besides the wide scripts of East Asia, those in which words meet without a space."""
+_TIE = re.compile(r"\w[-'\u2019\u200c\u200d]\w|\d[.,:]\d")
 
 
 def is_place(given: Any) -> bool:
@@ -98,7 +99,16 @@ def _occurrences(text: str, word: str) -> list[Span]:
     forms = dict.fromkeys([word, *(unicodedata.normalize(form, word) for form in ("NFC", "NFD"))])
     found = re.finditer(f"(?=({'|'.join(map(re.escape, forms))}))", text)
     spans = [match.span(1) for match in found if word]
-    return [span for span in spans if not any(_inside_word(text, edge) for edge in span)]
+    whole = [span for span in spans if not any(_inside_word(text, edge) for edge in span)]
+    return [span for span in whole if not _in_compound(text, *span)] or whole
+
+
+def _in_compound(text: str, start: int, end: int) -> bool:
+    """Whether a mark ties this span to a longer word, as in can't, 3.5 or Anne-Marie."""
+    before, after = text[max(start - 2, 0) : start + 1], text[end - 1 : end + 2]
+    if re.match(r"['\u2019]s\b", text[end : end + 3]):  # Ann's is an occurrence of Ann
+        after = ""
+    return any(_TIE.fullmatch(each) for each in (before, after))
 
 
 def _inside_word(text: str, at: int) -> bool:

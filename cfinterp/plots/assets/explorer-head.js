@@ -193,16 +193,17 @@ class HeadCard {
       const tokenAt = ({ points: [{ x, y }] }) => (explorer.state.direction === "from" ? y : x);
       map.on("plotly_hover", (event) => explorer.update({ pointed: tokenAt(event) }));
       map.on("plotly_unhover", () => explorer.update({ pointed: null }));
-      let [before, clicked] = [null, -Infinity]; // the kept token before a click, and its time
-      const isSecond = () => performance.now() - clicked < 400;
+      let [before, clicks] = [null, 0]; // the kept token before a run of clicks, and their number
+      const count = ({ detail }) => {
+        clicks = detail;
+        if (clicks < 2) before = explorer.state.kept;
+      };
+      map.addEventListener("mousedown", count, { capture: true });
       map.on("plotly_click", (event) => {
-        if (isSecond()) return;
-        [before, clicked] = [explorer.state.kept, performance.now()];
-        explorer.update({ kept: before === tokenAt(event) ? null : tokenAt(event) });
+        const token = tokenAt(event);
+        if (clicks < 2) explorer.update({ kept: explorer.state.kept === token ? null : token });
       });
-      map.on("plotly_doubleclick", () => {
-        explorer.update({ zoom: null, kept: isSecond() ? before : explorer.state.kept });
-      });
+      map.on("plotly_doubleclick", () => explorer.update({ zoom: null, kept: before }));
       map.on("plotly_relayout", (change) => {
         if (!Object.keys(change).some((key) => key.includes("axis.range"))) return;
         explorer.update({ zoom: { x: [...map.layout.xaxis.range], y: [...map.layout.yaxis.range] } });

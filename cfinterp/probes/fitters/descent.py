@@ -17,6 +17,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from cfinterp.arguments import count
 from cfinterp.devices import has_fast_bfloat16, seeded
 from cfinterp.errors import InputError, require
 from cfinterp.options import at_least
@@ -58,7 +59,8 @@ class DescentProbe(Probe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least(self, 1, "epochs", "batch_size")
+        count("epochs", self.epochs, most=10**7)
+        at_least(self, 1, "batch_size")
         at_least(self, 0, "lr", "weight_decay")
         for name in ("dropout", "input_dropout"):
             rate = getattr(self, name, 0)

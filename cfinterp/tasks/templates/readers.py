@@ -1,6 +1,7 @@
 """How a template's prompts become tokens: by a vocabulary of its own, or by a model's tokenizer."""
 
 import bisect
+import hashlib
 import itertools
 import re
 import warnings
@@ -37,6 +38,8 @@ class OwnVocabulary:
         numbers = {name: number for number, name in enumerate(self._names)}
         self._ids = {text: [numbers[name] for name in names] for text, names in cut.items()}
         self.n_tokens, self.d_output = len(self._names), template.classes[template.answer]
+        digest = hashlib.sha256(repr(self._names).encode()).hexdigest()[:6]
+        self.meaning = f"the text {template.text!r}, answer {template.answer}, vocabulary {digest}"
         self.n_ctx = 1 + sum(max(len(cut[text]) for text in texts) for texts in options)
         index = template.answers.places
         self.answers = torch.arange(len(index)).view(-1, *[1] * (index.ndim - 1)).expand_as(index)

@@ -55,7 +55,7 @@ class TemplateTask(Task):
     @property
     def spec(self) -> Spec:
         words = self.vocabulary
-        meaning = f"the text {self.template.text!r}" if isinstance(words, OwnVocabulary) else ""
+        meaning = words.meaning if isinstance(words, OwnVocabulary) else ""
         return Spec(words.n_ctx, words.n_tokens, words.d_output, meaning=meaning)
 
     def fingerprint(self) -> str:
