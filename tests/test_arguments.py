@@ -85,3 +85,10 @@ def test_a_whole_number_from_a_row_of_a_table_is_a_count():
 def test_an_endless_list_is_refused_at_once():
     with pytest.raises(InputError, match="neurons may have at most"):
         hooks.Site("mlp_post", 0, neurons=range(10**12))
+
+
+def test_a_table_of_heads_is_read_by_its_columns_names():
+    run = cfinterp.load("repeat")
+    heads = pd.DataFrame({"head": [0], "score": [0.5], "layer": [1]})
+    table = hooks.ablation_sweep(run.model, run.task.sample(4), heads=heads)
+    assert table[["layer", "head"]].values.tolist() == [[1, 0]]

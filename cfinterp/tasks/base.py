@@ -108,9 +108,9 @@ class Task(ABC):
             ['x0', 'y0', 'x1', 'y1']
         """
         self.check_request(size, n)
-        return self._own(self.generate(size, seeded("sample", seed, device=self.device), n))
+        return self._as_drawn(self.generate(size, seeded("sample", seed, device=self.device), n))
 
-    def _own(self, batch: Batch) -> Batch:
+    def _as_drawn(self, batch: Batch) -> Batch:
         """Mark prompts as independent draws of this task."""
         draw = torch.arange(len(batch), device=batch.inputs.device)
         return batch.replace(encoding=self.spec.encoding, task=self, draw=draw)
@@ -223,7 +223,7 @@ class Task(ABC):
         variable = self.variables[0] if variable is None else variable
         require_choice("variable", variable, self.variables)
         pairs = self.make_pairs(size, variable, seed, self.typical_n if n is None else n)
-        return pairs._replace(base=self._own(pairs.base), source=self._own(pairs.source))
+        return pairs._replace(base=self._as_drawn(pairs.base), source=self._as_drawn(pairs.source))
 
     def make_pairs(self, size: int, variable: str, seed: int, n: int) -> Pairs:
         """Do the work of `pairs`. A task that lists `variables` must write it."""
@@ -322,7 +322,7 @@ class Task(ABC):
         n = self.typical_n if n is None else n
 
         def answered(batch: Batch) -> Batch:
-            return self._own(batch.replace(targets=self.answer_of(algorithm, batch)))
+            return self._as_drawn(batch.replace(targets=self.answer_of(algorithm, batch)))
 
         base = answered(self.draw_base(size, seeded("base", seed, device=self.device), n))
         sources, swapped = {}, {}

@@ -66,7 +66,7 @@ class Run:
     def _folder(self) -> RunFolder:
         folder = RunFolder(self.path)
         require(
-            not (self._loaded and folder.is_run and _is_replaced(folder, *self._loaded)),
+            not (self._loaded and _is_replaced(folder, *self._loaded)),
             f"{self.path} has been overwritten since this run was loaded, so its log and "
             "checkpoints are another run's. Load the folder again to read them.",
         )
@@ -345,7 +345,12 @@ def load(name: str | Path, *, step: int | None = None, device: Device = "auto") 
 
 def _is_replaced(folder: RunFolder, config: Config, provenance: dict[str, Any]) -> bool:
     """Whether the folder now holds neither the run of this description nor its continuation."""
-    now, stored = folder.config(), folder.provenance()
+    try:
+        now, stored = folder.config(), folder.provenance()
+    except InputError:  # it is gone, or its task is no longer registered
+        return False
+    if "task_fingerprint" not in provenance:  # an older run gains one when it goes on
+        stored.pop("task_fingerprint", None)
     extended = ("steps", "extended_from") if config.steps in now.extended_from else ()
     return bool(now.differences(config, ignore=(*FREE_ON_RESUME, *extended))) or any(
         stored.get(key) != provenance.get(key)

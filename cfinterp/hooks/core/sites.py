@@ -195,7 +195,8 @@ def check_layers(adapter: Adapter, layers: Iterable[Any] | None) -> list[int]:
 
 def index_pairs(given: Iterable[Any], what: str) -> list[tuple[int, int]]:
     """Distinct (layer, head) or (layer, neuron) pairs, as plain integers."""
-    given = given.to_numpy() if isinstance(given, pd.DataFrame) else given
+    if isinstance(given, pd.DataFrame) and {"layer", what} <= set(given):
+        given = given[["layer", what]].to_numpy()
     try:
         return list(dict.fromkeys((_index(a), _index(b)) for a, b in given))
     except (TypeError, ValueError):
