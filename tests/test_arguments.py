@@ -11,6 +11,7 @@ from jaxtyping import Int
 
 import cfinterp
 from cfinterp import InputError, arguments, hooks, stats
+from cfinterp.hooks.core.sites import index_pairs
 
 
 def forms(values):
@@ -88,7 +89,5 @@ def test_an_endless_list_is_refused_at_once():
 
 
 def test_a_table_of_heads_is_read_by_its_columns_names():
-    run = cfinterp.load("repeat")
     heads = pd.DataFrame({"head": [0], "score": [0.5], "layer": [1]})
-    table = hooks.ablation_sweep(run.model, run.task.sample(4), heads=heads)
-    assert table[["layer", "head"]].values.tolist() == [[1, 0]]
+    assert index_pairs(heads, "head") == [(1, 0)]
