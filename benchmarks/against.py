@@ -15,10 +15,11 @@ from typing import Literal
 import tyro
 
 from benchmarks.timing import show
+from cfinterp.training import PRESETS
 
 STEP = """
 from cfinterp.training import PRESETS, distributed, trainer
-config = PRESETS[sys.argv[1]].override(precision=sys.argv[2])
+config = PRESETS[sys.argv[1]].override(precision=sys.argv[2], batch_size=int(sys.argv[3]))
 group = getattr(distributed, "ProcessGroup", None) or distributed.Team
 loop = trainer.Trainer(config, group(torch.device("cpu")))
 loop.done = config.steps * 3 // 4  # past the curriculum, so that steps are of full length
@@ -81,15 +82,16 @@ def main(
         work: A training step; patching each head of the regression run at the index and the query,
             on 256 prompts of 35 examples; or patching each head of GPT-2 at the last token;
             `analyses.algorithms --n 16`; or `analyses.induction_heads --model gpt2`.
-        preset: What to train.
+        preset: What to train. Both checkouts take the batch size that it has in this one.
         precision: The preset's precision.
         rounds: The turns that each checkout takes: by default 60 for steps, and else 3.
     """
     if not (other / "cfinterp").is_dir():
         sys.exit(f"{other} is not a checkout of cfinterp.")
+    batch_size = str(PRESETS[preset].batch_size)
     workers = [
         subprocess.Popen(
-            [sys.executable, "-c", WORKER.format(WORK[work]), preset, precision],
+            [sys.executable, "-c", WORKER.format(WORK[work]), preset, precision, batch_size],
             cwd=root,
             env={**os.environ, "PYTHONPATH": str(root)},
             stdin=subprocess.PIPE,
