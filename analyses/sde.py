@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import pandas as pd
@@ -14,6 +15,7 @@ from analyses._reports.subject import open_run, run_report
 from analyses._reports.words import (
     figure_of,
     head_name,
+    heads_of,
     named_heads,
     predictor_name,
     warn_if_fragile,
@@ -171,9 +173,9 @@ def _heads(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> Non
     scores = pd.concat(
         [scores.replace({"kind": {"before": "previous_token"}}), decaying], ignore_index=True
     )
-    effects = hooks.ablation_sweep(
-        run.model, batch, mode="mean", reference=task.sample(size, seed + 1), seed=seed
-    )
+    reference = task.sample(size, seed + 1)
+    ablate = partial(hooks.ablation_sweep, run.model, mode="mean", reference=reference, seed=seed)
+    effects = ablate(batch)
     leaders = (
         scores.sort_values("score", ascending=False)
         .drop_duplicates("kind")
@@ -200,7 +202,11 @@ def _heads(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> Non
     ]
     if weak:
         report.findings.append(f"No head has a high {' or '.join(weak)}.")
-    costly = effects.loc[effects["effect"].idxmax()]
+    by_cost = effects.sort_values("effect", ascending=False)
+    costly, where = by_cost.iloc[0], ""
+    if costly["low"] <= by_cost["high"].iloc[1:].max():  # it may lead by luck
+        costly = ablate(task.sample(size, seed + 2), heads=heads_of(by_cost[:1])).iloc[0]
+        where = " on fresh prompts, though another head may cost as much"
     report.results["costliest_head"] = costly[["layer", "head", "effect", "low", "high"]].to_dict()
     if costly["low"] > 0:
         own = scores[(scores["layer"] == costly["layer"]) & (scores["head"] == costly["head"])]
@@ -211,7 +217,8 @@ def _heads(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> Non
             else f"It has none of these roles; {_habit(run, batch, costly)}"
         )
         report.findings.append(
-            f"Ablating head {head_name(costly)} costs most, {figure_of(costly, 'effect'):+.2g}. {role}."
+            f"Ablating head {head_name(costly)} costs most, "
+            f"{figure_of(costly, 'effect'):+.2g}{where}. {role}."
         )
         warn_if_fragile(report, f"The effect of ablating head {head_name(costly)}", costly)
     if task.alignment == "restart" or task.n_min == task.n_max:

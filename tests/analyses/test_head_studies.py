@@ -4,10 +4,10 @@ import pandas as pd
 import pytest
 
 import cfinterp
-from analyses import induction_heads
+from analyses import induction_heads, sde
 from analyses._reports import head_sets
 from analyses._reports.subject import Subject
-from cfinterp import causal, hooks, plots, tasks
+from cfinterp import causal, hooks, metrics, plots, tasks
 
 TINY = {"steps": 4, "checkpoints": 2, "n_layers": 2, "d_model": 16, "n_max": 4, "progress": False}
 
@@ -190,6 +190,7 @@ def test_trajectories(study, open_report):
     assert result["roles"].set_index("kind").loc["decaying", "chance"] < 0.02
     costliest = result["ablations"].nlargest(1, "effect").iloc[0]
     assert f"head {costliest['layer']:.0f}.{costliest['head']:.0f} costs most" in result.words
+    assert "on fresh prompts" not in result.words
     warnings = open_report(result.folder).locator(".warning").all_inner_texts()
     assert any("did not have to find the alignment" in warning for warning in warnings)
 
@@ -241,3 +242,16 @@ def test_a_head_that_may_lead_by_luck_is_measured_again(rival, lead, words):
     induction_heads._ablations(report, ranked, {}, set(), 32, again)
     named = [text for text in report.findings if "costliest" in text]
     assert named == [] if words is None else words in named[0]
+
+
+def test_the_trajectory_study_measures_a_narrow_leader_on_fresh_prompts():
+    run, report = cfinterp.load("sde"), plots.Report("Heads")
+    sde._heads(report, run, 16, 0)
+    chosen = report.tables["ablations"].nlargest(1, "effect").iloc[0]
+    head, fresh = (int(chosen["layer"]), int(chosen["head"])), run.task.sample(16, 2)
+    with hooks.ablate(run.model, [head], mode="mean", reference=run.task.sample(16, 1)):
+        without = metrics.error(hooks.predict(run.model, fresh), fresh)
+    rise = (without - metrics.error(hooks.predict(run.model, fresh), fresh)).mean().item()
+    assert report.results["costliest_head"]["effect"] == pytest.approx(rise, rel=1e-3)
+    assert chosen["effect"] != pytest.approx(rise, rel=0.05)
+    assert any("on fresh prompts" in finding for finding in report.findings)
