@@ -1,6 +1,7 @@
 """Each hook tool gives on the emulated device what it gives on the CPU."""
 
 import copy
+import re
 
 import pandas as pd
 import pytest
@@ -50,8 +51,17 @@ TOOLS = {
 }
 
 
+def words_and_figures(table):
+    parts = re.split(r"(-?\d[\d.]*(?<!\.)(?:e[+-]\d+)?)", "|".join(table.get("caveat", [])))
+    return parts[::2], [float(figure) for figure in parts[1::2]]
+
+
 def assert_same(there, here):
     if isinstance(here, pd.DataFrame):
+        # A caveat's figures are rounded to three digits, so the last may differ by one.
+        (words, figures), (own_words, own_figures) = map(words_and_figures, (there, here))
+        assert words == own_words and figures == pytest.approx(own_figures, rel=0.011, abs=1e-3)
+        there, here = (table.drop(columns="caveat", errors="ignore") for table in (there, here))
         pd.testing.assert_frame_equal(there, here, atol=1e-3, rtol=1e-3)
     else:
         assert torch.allclose(there.cpu(), here, atol=1e-3, rtol=1e-3)
