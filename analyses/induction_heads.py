@@ -23,6 +23,7 @@ from analyses._reports.subject import ModelOptions, Subject, open_subject, requi
 from analyses._reports.words import (
     figure_of,
     head_name,
+    leader_without_luck,
     named_heads,
     predictor_name,
     report_behaviour,
@@ -212,8 +213,8 @@ def _ablations(
     )
     warn_if_fragile(report, f"The effect of ablating head {head_name(best)}", best)
     is_news, where = head_name(costly) != head_name(best) and costly["low"] > 0, ""
-    if is_news and costly["low"] <= by_cost["high"].iloc[1:].max():  # it may lead by luck
-        costly, where = again(costly), " on fresh prompts, though another head may cost as much"
+    if is_news:
+        costly, where = leader_without_luck(by_cost, again)
     if is_news and costly["low"] > 0:
         role = roles.get(head_name(costly), "scores high on none of the measured patterns")
         among = (

@@ -16,6 +16,7 @@ from analyses._reports.words import (
     figure_of,
     head_name,
     heads_of,
+    leader_without_luck,
     named_heads,
     predictor_name,
     warn_if_fragile,
@@ -203,10 +204,9 @@ def _heads(report: plots.Report, run: cfinterp.Run, size: int, seed: int) -> Non
     if weak:
         report.findings.append(f"No head has a high {' or '.join(weak)}.")
     by_cost = effects.sort_values("effect", ascending=False)
-    costly, where = by_cost.iloc[0], ""
-    if costly["low"] <= by_cost["high"].iloc[1:].max():  # it may lead by luck
-        costly = ablate(task.sample(size, seed + 2), heads=heads_of(by_cost[:1])).iloc[0]
-        where = " on fresh prompts, though another head may cost as much"
+    costly, where = leader_without_luck(
+        by_cost, lambda _: ablate(task.sample(size, seed + 2), heads=heads_of(by_cost[:1])).iloc[0]
+    )
     report.results["costliest_head"] = costly[["layer", "head", "effect", "low", "high"]].to_dict()
     if costly["low"] > 0:
         own = scores[(scores["layer"] == costly["layer"]) & (scores["head"] == costly["head"])]

@@ -189,4 +189,14 @@ def has_slope(measured: Callable[[Tensor], Tensor], at: Tensor, elsewhere: Tenso
     return bool(slopes[0].isfinite() and not slopes[0] < 1e-5 * slopes[1])
 
 
+def require_slope(
+    measured: Callable[[Tensor], Tensor], at: Tensor, elsewhere: Tensor, remedy: str
+) -> None:
+    """Refuse a metric that has no slope `at` the clean prompts' outputs."""
+    require(
+        has_slope(measured, at, elsewhere),
+        f"This metric has no gradient on the clean prompts, like the KL divergence. {remedy}",
+    )
+
+
 convert_arguments(globals())

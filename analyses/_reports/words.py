@@ -1,7 +1,7 @@
 """Phrases that reports compute from their numbers."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pandas as pd
@@ -45,6 +45,16 @@ def heads_of(table: pd.DataFrame) -> list[tuple[int, int]]:
 def figure_of(row: Any, column: str) -> Estimate:
     """A table row's figure with its interval."""
     return Estimate(row[column], row["low"], row["high"])
+
+
+def leader_without_luck(
+    by_cost: pd.DataFrame, again: Callable[[pd.Series], pd.Series]
+) -> tuple[pd.Series, str]:
+    """The first head's row, measured `again` if it may lead by luck, and words that say so."""
+    leader = by_cost.iloc[0]
+    if leader["low"] <= by_cost["high"].iloc[1:].max():
+        return again(leader), " on fresh prompts, though another head may cost as much"
+    return leader, ""
 
 
 def predictor_name(name: str) -> str:

@@ -1,7 +1,7 @@
 """Finding the prompts and pairs that are the same, which must not count as evidence twice."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 from jaxtyping import Bool, Int, Shaped
@@ -52,20 +52,23 @@ def pooled(
 ) -> list[Shaped[Tensor, "units ..."]]:
     """The values summed over rows that are copies in every batch, so that those are one unit."""
     keys = zip(*(prompt_keys(batch, "targets", "draw") for batch in batches), strict=True)
-    numbers: dict[object, int] = {}
-    units = torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys])
+    units = _numbered(keys)
+    size = len(units.unique())
     return [
-        each.new_zeros(len(numbers), *each.shape[1:]).index_add(0, units.to(each.device), each)
+        each.new_zeros(size, *each.shape[1:]).index_add(0, units.to(each.device), each)
         for each in values
     ]
 
 
 def prompt_numbers(*batches: Batch) -> Int[Tensor, "batches batch"]:
     """The different prompts of equally long batches, numbered from 0 as they first occur."""
-    numbers: dict[object, int] = {}
-    return torch.tensor(
-        [[numbers.setdefault(k, len(numbers)) for k in prompt_keys(b)] for b in batches]
-    )
+    keys = (key for batch in batches for key in prompt_keys(batch))
+    return _numbered(keys).view(len(batches), len(batches[0]))
+
+
+def _numbered(keys: Iterable[Hashable]) -> Int[Tensor, " keys"]:
+    numbers: dict[Hashable, int] = {}
+    return torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys])
 
 
 def prompt_groups(batch: Batch) -> Int[Tensor, " batch"] | None:

@@ -78,10 +78,7 @@ def _require_estimable(
     """Refuse a metric that is at its best where a model is, or where training takes it."""
     uneven = torch.linspace(0.25, 0.75, outputs.shape[-1], device=outputs.device)
     elsewhere = outputs * uneven  # also for a metric that ignores the outputs' scale
-    require(
-        metrics.has_slope(measure, outputs, elsewhere),
-        "This metric has no gradient on the clean prompts, like the KL divergence. Use exact=True.",
-    )
+    metrics.require_slope(measure, outputs, elsewhere, "Use exact=True.")
     if targets is not None and targets.shape == outputs.shape and targets.is_floating_point():
         require(
             metrics.has_slope(measure, targets.to(outputs), elsewhere),

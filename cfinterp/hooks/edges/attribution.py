@@ -25,7 +25,7 @@ from cfinterp.hooks.core.sites import Key, Site
 from cfinterp.hooks.core.sweeps import progress
 from cfinterp.hooks.edges.graph import PairedGraph
 from cfinterp.hooks.edges.wiring import INPUTS
-from cfinterp.metrics import has_slope
+from cfinterp.metrics import require_slope
 from cfinterp.models import Model
 from cfinterp.models.adapter import precise
 from cfinterp.models.seam.lens import Lens
@@ -88,10 +88,8 @@ def attribute(
     with progress("Attributing", size) as advance:
         for chunk in paired.chunks(("z", "mlp_out"), ("z", "mlp_out")):
             if method == "eap":
-                require(
-                    has_slope(chunk.metric, chunk.source_outputs, chunk.base.outputs),
-                    "This metric has no gradient on the clean prompts, like the KL divergence. "
-                    'Use method="eap-ig".',
+                require_slope(
+                    chunk.metric, chunk.source_outputs, chunk.base.outputs, 'Use method="eap-ig".'
                 )
             gap += chunk.ends.diff().sum().item()
             scores = _edge_scores(paired, chunk, points).cpu().double()
